@@ -1,0 +1,57 @@
+"""Makes batch and length axes symbolic in Dynamo's very first trace.
+
+Left alone, Dynamo traces with concrete sizes and again for each axis that then changes, and a
+trace of a 30-layer model takes 10 to 20 seconds. A wrong guess here is harmless: the axis is
+specialised by a guard, or padded when it need not be.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from gaudi_compile.compat.frames import tracing_for_us
+
+# transformers' sliding-window caches count their tokens in these Python ints.
+_COUNTERS = (".cumulative_length", ".cumulative_length_int")
+
+
+def _varying_axes(tensor: torch.Tensor, name: str) -> tuple[int, ...]:
+    is_mask = tensor.dtype == torch.bool or "mask" in name
+    if tensor.ndim == 4:  # [batch, heads, length, width], or a mask [batch, heads, queries, keys]
+        return (0, 2, 3) if is_mask else (0, 2)
+    if tensor.ndim == 3 or (tensor.ndim == 2 and (is_mask or not tensor.is_floating_point())):
+        return (0, 1)
+    return ()
+
+
+def install() -> None:
+    from torch._dynamo.variables import builder
+
+    choose = builder._automatic_dynamic
+    is_dynamic_source = builder.is_dynamic_source
+
+    @functools.wraps(choose)
+    def choose_axes(tensor: Any, tx: Any, source: Any, static: bool, *args: Any, **kw: Any) -> Any:
+        context = choose(tensor, tx, source, static, *args, **kw)
+        if tracing_for_us() and not static:
+            marked_static = getattr(tensor, "_dynamo_static_indices", ())
+            for axis in _varying_axes(tensor, source.name):
+                if axis not in marked_static and context.dynamic_sizes[axis] != DimDynamic.UNBACKED:
+                    context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
+            if tensor.ndim == 4 and not tensor.is_contiguous():
+                # A view of a KV slab: this stride follows the slab's capacity.
+                context.dynamic_strides[1] = DimDynamic.DYNAMIC
+        return context
+
+    @functools.wraps(is_dynamic_source)
+    def is_dynamic(name: str, *args: Any, **kwargs: Any) -> bool:
+        if tracing_for_us() and name.endswith(_COUNTERS):
+            return True
+        return is_dynamic_source(name, *args, **kwargs)
+
+    builder._automatic_dynamic = choose_axes  # type: ignore[assignment]
+    builder.is_dynamic_source = is_dynamic  # type: ignore[assignment]

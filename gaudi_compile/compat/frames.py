@@ -1,0 +1,65 @@
+"""Knows when Dynamo is tracing for this backend, and lifts its recompile limit meanwhile.
+
+All transformers models enter through one wrapper function, so they share one limit of 8 graphs,
+and past it calls run eagerly. No public hook scopes Dynamo's settings to one backend.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from gaudi_compile.compat import eager_experts
+from gaudi_compile.compat.identity import is_ours
+from gaudi_compile.report.events import warn_once
+
+RECOMPILE_LIMIT = 256
+
+_state = threading.local()
+
+
+def tracing_for_us() -> bool:
+    return getattr(_state, "ours", False)
+
+
+def install() -> None:
+    from torch._dynamo import convert_frame
+
+    convert = convert_frame.ConvertFrameAssert.__call__
+    exceeds_limit = convert_frame.exceeds_recompile_limit
+
+    @functools.wraps(convert)
+    def convert_with_room(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_ours(self):
+            return convert(self, frame, *args, **kwargs)
+        if eager_experts.cannot_be_traced(frame):
+            return eager_experts.skip_frame()
+        config = torch._dynamo.config
+        limits = {
+            "recompile_limit": max(config.recompile_limit, RECOMPILE_LIMIT),
+            "accumulated_recompile_limit": max(
+                config.accumulated_recompile_limit, 4 * RECOMPILE_LIMIT
+            ),
+        }
+        before, _state.ours, _state.function = tracing_for_us(), True, frame.f_code.co_name
+        try:
+            with config.patch(limits):
+                return convert(self, frame, *args, **kwargs)
+        finally:
+            _state.ours = before
+
+    @functools.wraps(exceeds_limit)
+    def exceeds_limit_aloud(*args: Any, **kwargs: Any) -> Any:
+        exceeded, limit = exceeds_limit(*args, **kwargs)
+        if exceeded and tracing_for_us():
+            warn_once(
+                f"{_state.function}() reached Dynamo's {limit}, so calls that match none of its "
+                'graphs run uncompiled; TORCH_LOGS="recompiles" shows what keeps changing'
+            )
+        return exceeded, limit
+
+    convert_frame.ConvertFrameAssert.__call__ = convert_with_room  # type: ignore[method-assign]
+    convert_frame.exceeds_recompile_limit = exceeds_limit_aloud

@@ -1,0 +1,85 @@
+"""Tracing to pre-dispatch ATen, where ``linear``, ``matmul`` and SDPA are one node on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+from gaudi_compile.ir.spec import Spec
+
+
+class _WithLiterals(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, literals: Mapping[fx.Node, float]) -> None:
+        super().__init__(module)
+        self.literals = literals
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target == "item" and node.args[0] in self.literals:
+            return self.literals[node.args[0]]  # type: ignore[index]
+        return super().run_node(node)
+
+
+def example_values(module: fx.GraphModule) -> list[Any]:
+    """The fake tensors and symbolic ints with which Dynamo traced ``module``."""
+    return [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def float_inputs(module: fx.GraphModule) -> list[int]:
+    """The inputs through which Dynamo passes a Python float that it has seen change."""
+    return [
+        index
+        for index, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        and node.meta["example_value"].is_floating_point()
+    ]
+
+
+def graph_break(module: fx.GraphModule) -> str | None:
+    """Why and where Dynamo ended this graph early, if it did."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    where = "".join(f" ({frame.filename}:{frame.lineno})" for frame in reason.user_stack[-1:])
+    return reason.reason.strip().splitlines()[0] + where
+
+
+def trace_symbolic(module: fx.GraphModule, floats: Mapping[int, float]) -> fx.GraphModule:
+    """Retrace a Dynamo graph with its own symbols, adding no guards and keeping module paths."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    values = example_values(module)
+    fakes = [node.meta.get("example_value") for node in module.graph.nodes]
+    mode = next(fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode"))  # type: ignore[union-attr]
+    interpreter = _WithLiterals(module, {inputs[index]: value for index, value in floats.items()})
+    with mode.shape_env.suppress_guards(), fx.traceback.preserve_node_meta(), mode:
+        return make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*values)
+
+
+@contextmanager
+def static_fakes(specs: Sequence[Spec]) -> Iterator[list[torch.Tensor]]:
+    """Fake tensors for ``specs``, with gradients, autocast and inference mode off in the block."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        with mode:
+            fakes = [spec.empty() for spec in specs]
+        yield fakes
+
+
+def trace_static(function: Callable[..., Any], specs: Sequence[Spec]) -> fx.GraphModule:
+    """Trace ``function`` on inputs of fixed shapes."""
+    with static_fakes(specs) as fakes:
+        return make_fx(lambda *args: function(*args), tracing_mode="fake", pre_dispatch=True)(*fakes)
+
+
+def graph_being_traced() -> fx.Graph:
+    return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from tracing ``function`` and all that it calls."""
+    return torch._dynamo.disable(function)

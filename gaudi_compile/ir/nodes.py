@@ -1,0 +1,148 @@
+"""Questions about nodes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from gaudi_compile.ir.spec import Size, Spec, is_symbolic
+
+aten = torch.ops.aten
+
+# Elementwise, though torch does not tag them so.
+_ALSO_POINTWISE = frozenset(
+    """_to_copy where masked_fill gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu
+    softplus log_sigmoid relu6 celu selu floor_divide rsub square polar complex isclose isinf
+    isnan isfinite true_divide multiply divide subtract negative absolute clip not_equal greater
+    less greater_equal less_equal special_erf special_expit threshold type_as""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a node came from."""
+
+    module: str = ""
+    module_type: str = ""
+    source: str = ""
+
+    @functools.cached_property
+    def layer(self) -> str:
+        """The outermost module that is an item of a list, such as ``model.layers.3``."""
+        match = re.match(r"(.*?\.)??\d+(?=\.|$)", self.module)
+        return match.group() if match else ""
+
+
+def origin(node: fx.Node) -> Origin:
+    return node.meta.get("origin", Origin())
+
+
+def spec(node: Any) -> Spec:
+    return node.meta["spec"]
+
+
+def shape(node: Any) -> tuple[Size, ...]:
+    return node.meta["spec"].shape
+
+
+def specs(node: fx.Node) -> Sequence[Spec]:
+    """The specs of a node that has any number of results."""
+    found = node.meta.get("spec")
+    return [found] if isinstance(found, Spec) else [item for item in found or () if item]
+
+
+def is_op(node: Any, *ops: Any) -> bool:
+    """Whether ``node`` calls one of ``ops``, each an overload or all overloads of a name."""
+    if not isinstance(node, fx.Node) or node.op != "call_function":
+        return False
+    return node.target in ops or getattr(node.target, "overloadpacket", None) in ops
+
+
+def op_name(node: fx.Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return getattr(packet, "__name__", str(packet))
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload) or is_random(node):
+        return False
+    return torch.Tag.pointwise in node.target.tags or op_name(node) in _ALSO_POINTWISE
+
+
+def is_random(node: fx.Node) -> bool:
+    if is_op(node, aten.scaled_dot_product_attention):
+        return arguments(node)["dropout_p"] != 0
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_mutation(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the result may share its first argument's storage."""
+    return getattr(node.target, "is_view", False)
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether the node must run even though nothing uses it."""
+    if node.op != "call_function":
+        return node.op != "get_attr"
+    return is_mutation(node) or is_random(node) or op_name(node).startswith("_assert")
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """A node's arguments by their names in the op's schema, defaults included."""
+    found = {}
+    for index, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        default = node.kwargs.get(argument.name, argument.default_value)
+        found[argument.name] = node.args[index] if index < len(node.args) else default
+    return found
+
+
+def sizes_in(node: fx.Node) -> list[Size]:
+    """The symbolic sizes in a node's arguments and results."""
+    found = [size for item in specs(node) for size in item.shape]
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)  # type: ignore[arg-type]
+    return [size for size in found if is_symbolic(size)]
+
+
+def outputs(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """``nodes`` and all that they are computed from, in graph order."""
+    seen: set[fx.Node] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return sorted(seen)
+
+
+def prune(graph: fx.Graph) -> None:
+    """Remove the nodes that nothing uses."""
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effect(node):
+            graph.erase_node(node)
+
+
+def merge_repeats(graph: fx.Graph) -> None:
+    """Compute once what the graph computes several times from the same arguments."""
+    seen: dict[tuple[Any, str], fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op == "call_function" and not has_effect(node):
+            # As text, since 1, 1.0 and True are equal but are different arguments.
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)

@@ -1,0 +1,39 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+
+def render(report: dict[str, Any]) -> str:
+    graphs, reused = report["graphs"], report["reused_graphs"]
+    lines = [f"{_count(len(graphs), 'graph')} captured, {_count(report['programs'], 'program')} built"]
+    for number, graph in enumerate(graphs + reused, 1):
+        notes = ["bucketed" if graph["bucketed"] else "not bucketed"]
+        if number > len(graphs):
+            notes.append("captured earlier")
+        fused = ", ".join(f"{count} {name}" for name, count in graph["rewrites"].items())
+        lines.append(f"graph {number} ({', '.join(notes)}): {fused or 'nothing fused'}")
+        lines += [f"  {line}" for line in _refusals(graph["refusals"])]
+        if graph["graph_break"]:
+            lines.append(f"  ends at a graph break: {graph['graph_break']}")
+    lines += [f"warning: {message}" for message in report["warnings"]]
+    return "\n".join(lines)
+
+
+def _refusals(refusals: list[dict[str, str]]) -> list[str]:
+    """One line for a refusal that repeats from layer to layer."""
+    folded = [re.sub(r"\.\d+(?=\.|$)", ".*", refusal["module"]) for refusal in refusals]
+    keys = [(r["pattern"], module, r["reason"]) for r, module in zip(refusals, folded, strict=True)]
+    lines = []
+    for key, count in Counter(keys).items():
+        first = refusals[keys.index(key)]
+        place = f"{key[1]} ({count} times)" if count > 1 else first["module"] or first["source"]
+        lines.append(f"refused {first['pattern']} at {place or 'the top level'}: {first['reason']}")
+    return lines
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
