@@ -1,0 +1,316 @@
+// gaudi_cpu::attention: blocked attention with a running softmax.
+//
+// A task takes a block of queries of all the heads that share one KV head, as the rows of a single
+// matrix, and walks over the keys those rows can see. When there are too few tasks to keep the
+// threads busy, the keys are split as well and the partial results merged.
+#include <cmath>
+#include <numeric>
+
+#include "tensors.h"
+
+namespace gaudi_cpu {
+namespace {
+
+constexpr int64_t kTaskRows = 192;  // queries times heads in a task
+constexpr int64_t kKeyBlock = 128;  // keys scored at once
+constexpr int64_t kSplitRows = 64;  // most rows in a task whose keys may be split
+constexpr int64_t kSplitKeys = 32;  // fewest keys worth a split
+static_assert(kKeyBlock % kColumnBlock == 0);
+
+struct Span {
+  int64_t begin = 0, end = 0;
+
+  bool empty() const { return begin >= end; }
+  int64_t size() const { return end - begin; }
+  Span operator&(Span other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  // The smallest span that holds both.
+  Span operator|(Span other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
+};
+
+// What a row of the mask adds to the scores of keys j onwards: -inf for a hidden key and from
+// `end` on.
+INLINE Vec mask_bias(const Values& mask, int64_t j, int64_t end) {
+  Vec bias{};
+  if (mask.dtype == Dtype::boolean) {
+    const bool* flags = reinterpret_cast<const bool*>(mask.data) + j * mask.stride;
+    bias = load(flags, end - j, mask.stride) == 0.f ? splat(-kInfinity) : Vec{};
+  } else if (mask) {
+    bias = mask.vector(j, end);
+  }
+  if (end - j >= kLanes) return bias;
+  return kLaneIndex < static_cast<int32_t>(end - j) ? bias : splat(-kInfinity);
+}
+
+// Keys 0..end, less those that the mask hides at either end.
+Span visible_keys(const Values& mask, int64_t end) {
+  if (!mask) return {0, end};
+  const auto hidden = [&](int64_t from, int64_t to) {
+    return sum_of(mask_bias(mask, from, to) == -kInfinity ? Vec{} : splat(1.f)) == 0.f;
+  };
+  int64_t begin = 0;
+  while (end >= kLanes && hidden(end - kLanes, end)) end -= kLanes;
+  while (end > 0 && hidden(end - 1, end)) --end;
+  while (begin + kLanes <= end && hidden(begin, begin + kLanes)) begin += kLanes;
+  while (begin < end && hidden(begin, begin + 1)) ++begin;
+  return {begin, end};
+}
+
+// The running softmax of some rows: sum(exp(score - peak) * v), the peak and sum(exp(score - peak)).
+struct State {
+  float *values, *peaks, *totals;
+
+  State(float* memory, int64_t rows, int64_t ld)
+      : values(memory), peaks(values + rows * ld), totals(peaks + rows) {}
+  static int64_t floats(int64_t rows, int64_t ld) { return round_up(rows * (ld + 2), 16); }
+};
+
+// The strides of the first three axes, 0 where the axis is broadcast.
+struct Strides {
+  int64_t of[3] = {};
+
+  Strides() = default;
+  explicit Strides(const Tensor& t) {
+    for (int axis = 0; axis < 3; ++axis) of[axis] = t.size(axis) == 1 ? 0 : t.stride(axis);
+  }
+  int64_t operator()(int64_t batch, int64_t head, int64_t query) const {
+    return batch * of[0] + head * of[1] + query * of[2];
+  }
+};
+
+// Row r of a task is query `query + r / group` of head `kv_head * group + r % group`.
+struct Task {
+  int64_t batch, kv_head, query, rows;
+};
+
+struct Attention {
+  int64_t batches, heads, kv_heads, group, queries, query_block, ldv;
+  Values q, mask, sinks;
+  Matrix k, v;
+  Strides q_strides, k_strides, v_strides, mask_strides;
+  float scale, softcap;  // softcap is 0 when there is none
+  bool causal;
+
+  int64_t tasks() const { return batches * kv_heads * ceil_div(queries, query_block); }
+
+  // Later queries come first: under a causal mask they are the longest tasks.
+  Task task(int64_t index) const {
+    const int64_t query = (tasks() - 1 - index) / (batches * kv_heads) * query_block;
+    return {index / kv_heads % batches, index % kv_heads, query,
+            std::min(query_block, queries - query) * group};
+  }
+
+  // Turns one row's scores for `keys` into weights, in place, and updates its running softmax.
+  void weigh(float* scores, Span keys, Span visible, Values row_mask, const State& state,
+             int64_t row) const {
+    const int64_t count = keys.size();
+    const int64_t live = std::clamp<int64_t>(visible.end - keys.begin, 0, count);
+    const float factor = softcap != 0 ? scale / softcap : scale, cap = softcap;
+    Vec peaks = splat(state.peaks[row]);
+    for (int64_t j = 0; j < live; j += kLanes) {
+      Vec score = load(scores + j) * factor;
+      if (cap != 0) score = cap * tanh(score);
+      const Vec bias = mask_bias(row_mask, keys.begin + j, keys.begin + live);
+      score = bias == -kInfinity ? bias : score + bias;
+      peaks = max(peaks, score);
+      store(scores + j, score);
+    }
+    const float peak = max_of(peaks), shift = peak == -kInfinity ? 0.f : peak;
+    Vec totals{};
+    int64_t j = 0;
+    for (; j < live; j += kLanes) {
+      const Vec weights = exp(load(scores + j) - shift);
+      totals += weights;
+      store(scores + j, weights);
+    }
+    for (; j < count; j += kLanes) store(scores + j, Vec{});
+    if (peak != state.peaks[row]) {
+      const Vec decay = exp(splat(state.peaks[row] - peak));
+      float* values = state.values + row * ldv;
+      for (int64_t d = 0; d < v.k; d += kLanes) store(values + d, load(values + d) * decay);
+      state.totals[row] *= decay[0];
+      state.peaks[row] = peak;
+    }
+    state.totals[row] += sum_of(totals);
+  }
+
+  // Fills `state` from one of `splits` equal parts of the keys that the task can see.
+  void attend(const Task& t, int64_t split, int64_t splits, const State& state) const {
+    struct Row {
+      Values mask;
+      Span visible;
+    };
+    thread_local Scratch scratch;
+    const int64_t ldq = round_up(k.k, kLanes);
+    float* wide_q = scratch.get(t.rows * (ldq + kKeyBlock));
+    float* scores = wide_q + t.rows * ldq;
+    c10::SmallVector<Row, kTaskRows> rows(t.rows);
+    Span all;
+    for (int64_t r = 0; r < t.rows; ++r) {
+      const int64_t head = t.kv_head * group + r % group, query = t.query + r / group;
+      q.offset(q_strides(t.batch, head, query)).widen(wide_q + r * ldq, k.k);
+      if (r % group > 0 && mask_strides.of[1] == 0) {
+        rows[r] = rows[r - 1];
+        continue;
+      }
+      rows[r].mask = mask.offset(mask_strides(t.batch, head, query));
+      rows[r].visible = visible_keys(rows[r].mask, causal ? std::min(query + 1, k.n) : k.n);
+      all = all | rows[r].visible;
+    }
+    std::fill_n(state.values, t.rows * ldv, 0.f);
+    std::fill_n(state.peaks, t.rows, -kInfinity);
+    std::fill_n(state.totals, t.rows, 0.f);
+
+    Matrix head_k = k, head_v = v;
+    head_k.data += k_strides(t.batch, t.kv_head, 0) * size_of(k.dtype);
+    head_v.data += v_strides(t.batch, t.kv_head, 0) * size_of(v.dtype);
+    const int64_t end = all.begin + all.size() * (split + 1) / splits;
+    for (int64_t j = all.begin + all.size() * split / splits; j < end; j += kKeyBlock) {
+      const Span keys{j, std::min(j + kKeyBlock, end)};
+      Span active;  // the rows that see some of these keys
+      for (int64_t r = 0; r < t.rows; ++r) {
+        if (!(rows[r].visible & keys).empty()) active = active | Span{r, r + 1};
+      }
+      matmul(wide_q + active.begin * ldq, ldq, active.size(), head_k.rows(j, keys.size()), scores,
+             kKeyBlock);
+      for (int64_t r = active.begin; r < active.end; ++r) {
+        weigh(scores + (r - active.begin) * kKeyBlock, keys, rows[r].visible, rows[r].mask, state, r);
+      }
+      matmul(scores, kKeyBlock, active.size(), head_v.rows(j, keys.size()).t(),
+             state.values + active.begin * ldv, ldv, /*accumulate=*/true);
+    }
+  }
+
+  // Merges the states of a task's splits, adds the sinks and writes the normalised rows.
+  void finish(const Task& t, at::ArrayRef<State> states, Output out) const {
+    c10::SmallVector<float, 16> shares(states.size());
+    for (int64_t r = 0; r < t.rows; ++r) {
+      const int64_t head = t.kv_head * group + r % group, query = t.query + r / group;
+      const float sink = sinks ? sinks[head] : -kInfinity;
+      float peak = sink;
+      for (const State& state : states) peak = std::max(peak, state.peaks[r]);
+      const auto share = [&](float logit) { return logit == peak ? 1.f : std::exp(logit - peak); };
+      // With nothing visible the peak is -inf and the total 1, which leaves zeros.
+      float total = share(sink);
+      for (size_t s = 0; s < states.size(); ++s) {
+        shares[s] = share(states[s].peaks[r]);
+        total += shares[s] * states[s].totals[r];
+      }
+      const int64_t first = ((t.batch * heads + head) * queries + query) * v.k;
+      for (int64_t d = 0; d < v.k; d += kLanes) {
+        Vec sum{};
+        for (size_t s = 0; s < states.size(); ++s) {
+          sum += shares[s] * load(states[s].values + r * ldv + d);
+        }
+        out.put(first + d, sum * (1.f / total), v.k - d);
+      }
+    }
+  }
+
+  void run(Output out) const {
+    const int64_t count = tasks(), rows = query_block * group, floats = State::floats(rows, ldv);
+    const int64_t threads = threads_for(batches * heads * queries * k.n * (k.k + v.k));
+    int64_t splits = 1;
+    if (rows <= kSplitRows && count < 4 * threads) {
+      splits = std::min(threads / std::gcd(count, threads), k.n / kSplitKeys);
+    }
+    if (splits <= 1) {
+      return run_tasks(count, threads, [&](int64_t index) {
+        thread_local Scratch scratch;
+        const State state(scratch.get(floats), rows, ldv);
+        attend(task(index), 0, 1, state);
+        finish(task(index), state, out);
+      });
+    }
+    thread_local Scratch scratch;
+    float* memory = scratch.get(count * splits * floats);
+    c10::SmallVector<State, 16> states;
+    for (int64_t i = 0; i < count * splits; ++i) states.emplace_back(memory + i * floats, rows, ldv);
+    run_tasks(count * splits, threads,
+              [&](int64_t i) { attend(task(i / splits), i % splits, splits, states[i]); });
+    for (int64_t i = 0; i < count; ++i) {
+      finish(task(i), at::ArrayRef<State>(states).slice(i * splits, splits), out);
+    }
+  }
+};
+
+void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                     std::optional<double> softcap, const OptionalTensor& sinks) {
+  TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && v.dim() == 4, "attention: q, k and v must be 4-D");
+  check_float(q, "attention: q");
+  TORCH_CHECK(k.scalar_type() == v.scalar_type() &&
+                  (k.scalar_type() == q.scalar_type() || k.scalar_type() == at::kFloat8_e4m3fn),
+              "attention: k and v must both have q's dtype or both be float8_e4m3fn, got ",
+              k.scalar_type(), " and ", v.scalar_type());
+  check_shape(k, {q.size(0), k.size(1), k.size(2), q.size(3)}, "attention: k");
+  check_shape(v, {q.size(0), k.size(1), k.size(2), v.size(3)}, "attention: v");
+  TORCH_CHECK(k.size(1) > 0 && q.size(1) % k.size(1) == 0, "attention: ", q.size(1),
+              " query heads are not a multiple of ", k.size(1), " key heads");
+  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)),
+              "attention: softcap must be positive and finite");
+  if (given(mask)) {
+    if (mask->scalar_type() != at::kBool) check_float(*mask, "attention: a mask that is not bool");
+    const int64_t full[] = {q.size(0), q.size(1), q.size(2), k.size(2)};
+    for (int axis = 0; axis < 4; ++axis) {
+      TORCH_CHECK(mask->dim() == 4 && (mask->size(axis) == 1 || mask->size(axis) == full[axis]),
+                  "attention: mask must be 4-D and broadcast to ", at::IntArrayRef(full), ", got ",
+                  mask->sizes());
+    }
+  }
+  if (given(sinks)) {
+    check_float(*sinks, "attention: sinks");
+    check_shape(*sinks, {q.size(1)}, "attention: sinks");
+  }
+}
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                 double scale, bool causal, std::optional<double> softcap,
+                 const OptionalTensor& sinks) {
+  check_arguments(q, k, v, mask, softcap, sinks);
+  Tensor out = empty({q.size(0), q.size(1), q.size(2), v.size(3)}, q.scalar_type());
+  if (out.numel() == 0) return out;
+  const Tensor keys = k.stride(3) == 1 ? k : k.contiguous();
+  const Tensor values = v.stride(3) == 1 ? v : v.contiguous();
+
+  Attention a;
+  a.batches = q.size(0);
+  a.heads = q.size(1);
+  a.kv_heads = k.size(1);
+  a.group = a.heads / a.kv_heads;
+  a.queries = q.size(2);
+  const int64_t blocks = ceil_div(a.queries, std::max<int64_t>(kTaskRows / a.group, 1));
+  a.query_block = ceil_div(a.queries, blocks);
+  a.ldv = round_up(v.size(3), kColumnBlock);
+  a.q = Values(q);
+  a.k = matrix_of(keys, "attention: k");
+  a.v = matrix_of(values, "attention: v");
+  a.q_strides = Strides(q);
+  a.k_strides = Strides(keys);
+  a.v_strides = Strides(values);
+  if (given(mask) && mask->numel() > 0) {
+    a.mask = Values(*mask);
+    a.mask_strides = Strides(*mask);
+    if (mask->size(3) == 1) a.mask.stride = 0;
+  }
+  if (given(sinks)) a.sinks = Values(*sinks);
+  a.scale = scale;
+  a.softcap = softcap.value_or(0);
+  a.causal = causal;
+  a.run(Output(out));
+  return out;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
+  m.def(
+      "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal, "
+      "float? softcap, Tensor? sinks) -> Tensor");
+  m.impl("attention", c10::DispatchKey::CPU, TORCH_FN(attention));
+}
+
+}  // namespace gaudi_cpu
