@@ -1,0 +1,169 @@
+"""``hpu_backend``: runs AOTAutograd, then cuts the graph into recipes where Intel's would."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from gaudi_compile.emulator import counting, native
+
+_DEFAULTS: dict[str, Any] = {
+    "keep_input_mutations": True,
+    "force_static_compile": False,
+    "use_eager_fallback": True,
+    "use_inplace_index_copy": True,
+    "decomposition_mode": "habana",
+}
+_ALWAYS_EAGER = {"nonzero", "_unique2", "bincount", "masked_select", "_local_scalar_dense"}
+_INDEX_PUT = {"index_put", "index_put_", "_unsafe_index_put"}
+_STATIC_ONLY = {"sdpa_recomp_fwd", "sdpa_recomp_fwd_non_dropout", "index", *_INDEX_PUT}
+
+
+def hpu_backend(
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], **kwargs: Any
+) -> Callable[..., Any]:
+    """Like Intel's, this reads ``options`` and silently ignores every other keyword."""
+    return compile_graph(graph_module, example_inputs, kwargs.get("options") or {})
+
+
+def compile_graph(
+    graph_module: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    if unknown := sorted(options.keys() - _DEFAULTS.keys()):
+        raise AttributeError(f"hpu_backend has no option {unknown[0]!r}")
+    options = _DEFAULTS | options
+    if options["force_static_compile"] and _is_symbolic(example_inputs):
+        raise RuntimeError("hpu_backend got symbolic sizes although force_static_compile is set")
+
+    def compile_aten(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return _Recipes(module, _is_symbolic(inputs), options["use_eager_fallback"]).boxed()
+
+    torch._dynamo.list_backends()  # loads torch._dynamo.backends.common
+    compiler = torch._dynamo.backends.common.aot_autograd(
+        fw_compiler=compile_aten, keep_inference_input_mutations=options["keep_input_mutations"]
+    )
+    return compiler(graph_module, example_inputs)
+
+
+class _Recipes:
+    """An ATen graph in which each unbroken run of ops that can join a recipe is one recipe."""
+
+    def __init__(self, module: fx.GraphModule, dynamic: bool, allow_eager: bool) -> None:
+        ops = [node for node in module.graph.nodes if _is_op(node)]
+        eager = {node for node in ops if _leaves_recipe(node, dynamic)}
+        self.module = module
+        self.left = sorted({_name(node) for node in eager})
+        if self.left and not allow_eager:
+            raise RuntimeError(
+                f"use_eager_fallback is off, and these ops cannot join a recipe: {self.left}"
+            )
+        for is_eager, (first, *_) in itertools.groupby(ops, eager.__contains__):
+            with module.graph.inserting_before(first):
+                module.graph.call_function(_end_recipe if is_eager else _begin_recipe)
+            if not is_eager:
+                counting.tally("recipes_compiled")
+        for node in ops:
+            _keep_traced_layout(node, dynamic)
+        module.recompile()
+        self._tally_left()
+
+    def boxed(self) -> Callable[[list[Any]], Any]:
+        def run(args: list[Any]) -> Any:
+            self._tally_left()
+            syncs_before = native.library().host_syncs()
+            try:
+                return self.module.forward(*args)
+            finally:
+                _end_recipe()
+                for _ in range(native.library().host_syncs() - syncs_before):
+                    counting.tally("syncs_in_recipes")
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def _tally_left(self) -> None:
+        for name in self.left:
+            counting.tally(f"left_recipe:{name}")
+
+
+def _begin_recipe() -> None:
+    counting.tally("recipes_run")
+    native.library().set_in_recipe(True)
+
+
+def _end_recipe() -> None:
+    native.library().set_in_recipe(False)
+
+
+def _keep_traced_layout(node: fx.Node, dynamic: bool) -> None:
+    """The graph's views hold for its traced strides, which a kernel need not reproduce."""
+    aten, op, traced = torch.ops.aten, node.target, node.meta.get("val")
+    if dynamic:
+        if op in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    elif (
+        isinstance(op, torch._ops.OpOverload)
+        and isinstance(traced, torch.Tensor)
+        and op._schema.returns[0].alias_info is None
+        and all(isinstance(n, int) for n in (*traced.shape, *traced.stride()))
+    ):
+        with node.graph.inserting_after(node):
+            laid_out = node.graph.call_function(_with_strides, (node, traced.stride()))
+        node.replace_all_uses_with(laid_out, lambda user: user is not laid_out)
+
+
+def _with_strides(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if x.stride() == strides or 0 in strides:
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def _leaves_recipe(node: fx.Node, dynamic: bool) -> bool:
+    name = _name(node)
+    if name in _ALWAYS_EAGER or (dynamic and name in _STATIC_ONLY):
+        return True
+    if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "hpu"):
+        return True  # the graph compiler knows no custom op, and a collective ends a recipe
+    if any(tensor.device.type != "hpu" for tensor in _tensors(node)):
+        return True
+    if name in ("_to_copy", "copy", "copy_") and any(
+        tensor.device.type != "hpu" for arg in node.all_input_nodes for tensor in _tensors(arg)
+    ):
+        return True
+    if any(isinstance(x, float) and math.isnan(x) for x in tree_leaves((node.args, node.kwargs))):
+        return True
+    if name == "permute":
+        return _tensors(node)[0].dtype == torch.int64
+    if name == "index" or name in _INDEX_PUT:
+        indices: Any = node.args[1]
+        if None in indices:
+            return True
+        masks = sum(_tensors(index)[0].dtype == torch.bool for index in indices)
+        return masks > (0 if name == "index" else 1)  # reading through a mask needs nonzero
+    return False
+
+
+def _is_op(node: fx.Node) -> bool:
+    """Whether the node computes on tensors, and not merely on sizes or tuples."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True
+    return isinstance(node.target, torch._ops.OpOverload) and (
+        bool(_tensors(node)) or _name(node) in _ALWAYS_EAGER
+    )
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+
+
+def _is_symbolic(inputs: Sequence[Any]) -> bool:
+    sizes = (n for x in inputs for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return any(isinstance(n, torch.SymInt) and not n.node.expr.is_number for n in sizes)

@@ -1,0 +1,63 @@
+// What Python calls. This is the one file that is compiled; it includes the others.
+
+#include "kernels.cpp"
+
+// A C interface, which ctypes calls: no dispatch mode or tracer ever sees this bookkeeping.
+extern "C" {
+
+void tally(const char* key) {
+  emulator::tally(key);
+}
+
+const char* totals() {
+  thread_local std::string lines;
+  std::lock_guard<std::mutex> lock(emulator::mutex);
+  lines.clear();
+  for (const auto& [key, total] : emulator::totals) {
+    lines += key + " " + std::to_string(total) + "\n";
+  }
+  return lines.c_str();
+}
+
+int host_syncs() {
+  std::lock_guard<std::mutex> lock(emulator::mutex);
+  return emulator::totals["host_syncs"];
+}
+
+int in_kernel() {
+  return emulator::in_kernel;
+}
+
+int in_recipe() {
+  return emulator::in_recipe;
+}
+
+void set_in_recipe(int inside) {
+  emulator::in_recipe = inside;
+}
+
+int capturing() {
+  return emulator::capture.has_value();
+}
+
+void begin_capture() {
+  emulator::capture.emplace();
+}
+
+void end_capture(int graph) {
+  std::lock_guard<std::mutex> lock(emulator::mutex);
+  emulator::recordings[graph] = *std::exchange(emulator::capture, std::nullopt);
+}
+
+void forget(int graph) {
+  std::lock_guard<std::mutex> lock(emulator::mutex);
+  emulator::recordings.erase(graph);
+}
+}
+
+// These can throw, so they go through the dispatcher, which turns that into a Python exception.
+TORCH_LIBRARY(hpu_emulator, m) {
+  m.def("start", emulator::start);
+  m.def("serve", emulator::serve);
+  m.def("replay", emulator::replay);
+}

@@ -1,0 +1,85 @@
+"""For tests: ways in which a real installation could differ from the recorded contract.
+
+Each is a context manager that plants one fault and removes it afterwards. An op is named without
+its namespace: ``"rms_norm"``, or ``"mixture_of_experts.fused_weights"`` for a single overload.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from unittest import mock
+
+from gaudi_compile.emulator import backend, ops
+from gaudi_compile.emulator.ops import attention
+from gaudi_compile.emulator.ops.contract import Call, Kernel
+
+
+@contextlib.contextmanager
+def missing_op(name: str) -> Iterator[None]:
+    """``torch.ops.hpu`` lacks this op, with all its overloads, or this one overload."""
+    removed = {
+        overload: schema
+        for overload, schema in ops.schemas().items()
+        if name in (overload, overload.partition(".")[0])
+    }
+    if not removed:
+        raise ValueError(f"the emulator has no op {name!r}")
+    with _replaced(removed, {}):
+        yield
+
+
+@contextlib.contextmanager
+def changed_schema(overload: str, schema: str | None = None) -> Iterator[None]:
+    """The op has ``schema``; by default it gains a required argument after its first.
+
+    The kernel finds its arguments by name, so it still works if they are only reordered.
+    """
+    if overload not in ops.schemas():
+        raise ValueError(f"the emulator has no op {overload!r}")
+    recorded = ops.schemas()[overload]
+    schema = (schema or recorded.replace(", ", ", str added, ", 1)).removeprefix("hpu::")
+    if schema.partition("(")[0] != overload:
+        raise ValueError(f"{schema!r} is not a schema of {overload!r}")
+    with _replaced({overload: recorded}, {overload: schema}):
+        yield
+
+
+def wrong_attention_scale(factor: float = 2.0) -> AbstractContextManager[object]:
+    """Every attention op multiplies its softmax scale by ``factor``."""
+    return _altered_attention(lambda call: setattr(call, "scale", call.scale * factor))
+
+
+def ignored_mask() -> AbstractContextManager[object]:
+    """Every attention op accepts its mask and does not apply it."""
+    return _altered_attention(lambda call: setattr(call, "attention_mask", None))
+
+
+def failing_backend(message: str = "graph compile failed") -> AbstractContextManager[object]:
+    """``hpu_backend`` raises ``RuntimeError(message)`` for every graph."""
+    return mock.patch.object(backend, "compile_graph", side_effect=RuntimeError(message))
+
+
+@contextlib.contextmanager
+def _replaced(old: dict[str, str], new: dict[str, str]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for overload, schema in old.items():
+            ops.undefine(overload)
+            undo.callback(ops.define, schema)
+        for overload, schema in new.items():
+            ops.define(schema)
+            undo.callback(ops.undefine, overload)
+        yield
+
+
+def _altered_attention(alter: Callable[[Call], None]) -> AbstractContextManager[object]:
+    def altered(kernel: Kernel) -> Kernel:
+        def run(call: Call) -> object:
+            call = copy.copy(call)
+            alter(call)
+            return kernel.run(call)
+
+        return kernel._replace(run=run)
+
+    faulty = {name: altered(ops.KERNELS[name]) for name in attention.KERNELS}
+    return mock.patch.dict(ops.KERNELS, faulty)

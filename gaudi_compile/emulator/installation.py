@@ -1,0 +1,67 @@
+"""Turns this process into one that has an ``hpu`` device."""
+
+import importlib.util
+import sys
+
+import torch
+
+from gaudi_compile.emulator import aten, backend, machine, native, ops, plugin
+
+
+def install(chip: str = "gaudi2", lazy: bool = False) -> None:
+    """Add the device, ``torch.hpu``, ``torch.ops.hpu`` and a stand-in ``habana_frameworks``.
+
+    ``chip`` is ``"gaudi2"`` or ``"gaudi3"``. ``lazy`` stands for ``PT_HPU_LAZY_MODE=1``, which has
+    HPU graphs and no ``hpu_backend``. Both hold until the process ends; repeating the same call
+    does nothing.
+    """
+    if not isinstance(chip, str) or chip not in machine.FP8_MAX:
+        raise ValueError(f"unknown chip {chip!r}; choose from {', '.join(machine.FP8_MAX)}")
+    wanted = machine.Machine(chip, bool(lazy))
+    if machine.installed == wanted:
+        return
+    if machine.installed is not None:
+        raise RuntimeError(
+            f"the emulator is already installed with chip={machine.installed.chip!r}, "
+            f"lazy={machine.installed.lazy}; other settings need a new process"
+        )
+    _check_vacant()
+    native.library()  # the last step that is expected to fail, and nothing has changed yet
+
+    _add_device(wanted)
+    machine.installed = wanted
+    ops.define_all()
+    if not lazy:
+        torch._dynamo.register_backend(backend.hpu_backend, name="hpu_backend")
+    _tell_transformers()
+
+
+def _check_vacant() -> None:
+    if "habana_frameworks" in sys.modules or importlib.util.find_spec("habana_frameworks"):
+        raise RuntimeError(
+            "Intel's habana_frameworks is installed, and the emulator does not run beside it; "
+            "use an environment without that package"
+        )
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise RuntimeError(f"the emulator needs torch's PrivateUse1 device, which {taken!r} holds")
+
+
+def _add_device(wanted: machine.Machine) -> None:
+    torch.utils.rename_privateuse1_backend("hpu")
+    torch.ops.hpu_emulator.start(wanted.fp8_max)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    plugin.register()
+    aten.register()
+    # Autograd sizes its pool of device threads at the first backward pass, which may be past.
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def _tell_transformers() -> None:
+    from gaudi_compile.compat import transformers_compile
+
+    # If transformers has looked for the device already, it remembers finding none.
+    if utils := sys.modules.get("transformers.utils.import_utils"):
+        utils.is_torch_hpu_available.cache_clear()
+        utils.is_torch_hpu_available()
+    transformers_compile.install()

@@ -1,0 +1,79 @@
+"""Defines ``torch.ops.hpu`` from Intel's recorded schemas.
+
+Each op is a ``Kernel``. Its ``check`` sees only shapes, dtypes and literals, so a malformed call
+fails while it is being traced as well as when it runs.
+"""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from gaudi_compile.emulator import native
+from gaudi_compile.emulator.ops import attention, fp8, moe, norm, rotary
+from gaudi_compile.emulator.ops.contract import ContractError, Kernel
+
+KERNELS: dict[str, Kernel] = {
+    **attention.KERNELS,
+    **fp8.KERNELS,
+    **moe.KERNELS,
+    **norm.KERNELS,
+    **rotary.KERNELS,
+}
+
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def schemas() -> dict[str, str]:
+    """The recorded schemas, by ``name`` or ``name.overload``."""
+    recorded = json.loads((Path(__file__).parents[1] / "schemas.json").read_text())
+    return {schema.partition("(")[0]: schema for schema in recorded["schemas"]}
+
+
+def define_all() -> None:
+    for overload, schema in schemas().items():
+        define(schema)
+        torch.ops.hpu_emulator.serve(overload)
+
+
+def define(schema: str) -> None:
+    overload = schema.partition("(")[0]
+    name = overload.partition(".")[0]
+    formals = torch._C.parse_schema(schema).arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+
+    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SimpleNamespace:
+        return SimpleNamespace(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+
+    # The device lends its tensors to this CPU kernel, which no other caller may use.
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = bind(args, kwargs)
+        try:
+            if not native.library().in_kernel():
+                raise ContractError("its tensors must be on the hpu device")
+            KERNELS[name].check(call)
+            return KERNELS[name].run(call)
+        except ContractError as error:
+            raise ContractError(f"hpu::{overload}: {error}") from None
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        call = bind(args, kwargs)
+        try:
+            for value in torch.utils._pytree.tree_leaves(vars(call)):
+                if isinstance(value, torch.Tensor) and value.device.type not in ("hpu", "meta"):
+                    raise ContractError("its tensors must be on the hpu device")
+            KERNELS[name].check(call)
+            return KERNELS[name].fake(call)
+        except ContractError as error:
+            raise ContractError(f"hpu::{overload}: {error}") from None
+
+    library = _libraries[overload] = torch.library.Library("hpu", "FRAGMENT")
+    library.define(schema)
+    library.impl(overload, run, "CPU")
+    torch.library.register_fake(f"hpu::{overload}", fake, lib=library)
+
+
+def undefine(overload: str) -> None:
+    _libraries.pop(overload)._destroy()
