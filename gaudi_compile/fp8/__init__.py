@@ -1,0 +1,1 @@
+"""The parts of fp8 that need no graph: settings, measurements, scales, tensors and checkpoints."""

@@ -1,0 +1,258 @@
+"""Measurement files, in the JSON layout and under the names that Intel Neural Compressor uses.
+
+INC's ``.npz`` twin of each file is a pickle, and is neither read nor written. A file may hold up
+to 64 MiB.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gaudi_compile.errors import ConfigError
+from gaudi_compile.fp8 import jsonfile
+from gaudi_compile.fp8.config import QuantConfig
+from gaudi_compile.fp8.jsonfile import show
+from gaudi_compile.fp8.selection import FUSED_ATTENTION, part_name, plain_name
+
+MAX_BYTES = 64 << 20
+FORMAT_VERSION = 1
+VERSION_KEY = "GaudiCompileFormat"  # beside "Nodes", where INC reads only the keys that it knows
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_ADVICE = "measure this model first, with mode = MEASURE and the same dump_stats_path"
+
+
+class Rank(NamedTuple):
+    rank: int
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Node:
+    """The largest magnitudes that one module has seen."""
+
+    inputs: tuple[float, ...] = ()
+    outputs: tuple[float, ...] = ()
+    params: Mapping[str, float] = field(default_factory=dict)
+
+
+class AttentionRanges(NamedTuple):
+    query: float
+    key: float
+    value: float
+    probabilities: float
+
+
+@dataclass(frozen=True)
+class Measurements:
+    nodes: Mapping[str, Node]
+    source: str = field(compare=False)  # for messages
+
+    def __contains__(self, module: str) -> bool:
+        return plain_name(module) in self.nodes
+
+    def amax(self, module: str, field: str = "inputs", index: int | str = 0) -> float:
+        """One measurement: of ``inputs`` or ``outputs`` by position, of ``params`` by name."""
+        if module not in self:
+            raise ConfigError(
+                f"{self.source}: no measurements for {module!r}. They may be from another model: "
+                f"{_ADVICE}, or set ignore_modules_wo_measures to leave the module unquantized"
+            )
+        try:
+            return getattr(self.nodes[plain_name(module)], field)[index]
+        except LookupError:
+            raise ConfigError(
+                f"{self.source}: {module!r} has no {field}[{index!r}]; {_ADVICE}"
+            ) from None
+
+    def has_attention(self, block: str) -> bool:
+        return part_name(block, FUSED_ATTENTION) in self or self._has_matmuls(block)
+
+    def attention(self, block: str) -> AttentionRanges:
+        """The ranges of an attention block, whether it was measured fused or as two matmuls."""
+        fused = part_name(block, FUSED_ATTENTION)
+        if fused not in self and self._has_matmuls(block):
+            query, key = (self.amax(part_name(block, "matmul_qk"), index=i) for i in (0, 1))
+            weights, value = (self.amax(part_name(block, "matmul_av"), index=i) for i in (0, 1))
+            return AttentionRanges(query, key, value, weights)
+        query, key, value = (self.amax(fused, index=i) for i in range(3))
+        outputs = self.nodes[plain_name(fused)].outputs
+        return AttentionRanges(query, key, value, outputs[1] if len(outputs) > 1 else 1.0)
+
+    def _has_matmuls(self, block: str) -> bool:
+        return all(part_name(block, part) in self for part in ("matmul_qk", "matmul_av"))
+
+
+def current_rank() -> Rank | None:
+    """This process's place among the ranks, or None if it was started alone."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    rank, size = os.environ.get("LOCAL_RANK") or "-1", os.environ.get("WORLD_SIZE") or "1"
+    try:
+        return Rank(int(rank), max(int(size), 1)) if int(rank) >= 0 else None
+    except ValueError:
+        raise ConfigError(f"LOCAL_RANK={rank} and WORLD_SIZE={size} must be integers") from None
+
+
+def measurement_path(config: QuantConfig, rank: Rank | None) -> Path:
+    suffix = "" if rank is None else f"_{rank.rank}_{rank.world_size}"
+    return Path(f"{config.dump_stats_path}_hooks_maxabs{suffix}.json")
+
+
+def load_measurements(config: QuantConfig) -> Measurements:
+    """Read this rank's file or, failing that, merge the files of a run with more ranks."""
+    rank = current_rank() if config.separate_measure_files else None
+    path = measurement_path(config, rank)
+    if os.path.exists(path):
+        return read_measurements(path)
+    index, size = rank or Rank(0, 1)
+    alone = measurement_path(config, None)
+    for single in (alone, measurement_path(config, Rank(0, 1))):
+        if size == 1 and os.path.exists(single):
+            return read_measurements(single)
+
+    found = _measured_world_sizes(alone)
+    if size in found or not found:
+        if os.path.exists(path.with_suffix(".npz")):
+            raise ConfigError(
+                f"{path}: not found. Its .npz twin is a pickle, which could run code and is "
+                "never loaded; copy the .json file that was written with it"
+            )
+        raise ConfigError(f"{path}: not found; {_ADVICE}")
+    # With k times as many ranks, k neighbours held between them what one rank holds now.
+    usable = [measured for measured in found if measured % size == 0]
+    if len(usable) != 1:
+        raise ConfigError(
+            f"{path}: not found. There are measurements from {' and '.join(map(str, found))} "
+            f"rank(s), but only a single run with a multiple of {size} can be merged exactly; "
+            f"measure again with {size} rank(s)"
+        )
+    group = usable[0] // size
+    shards = (Rank(index * group + offset, usable[0]) for offset in range(group))
+    return _merge([read_measurements(measurement_path(config, shard)) for shard in shards])
+
+
+def _measured_world_sizes(alone: Path) -> list[int]:
+    pattern = re.compile(re.escape(alone.stem) + r"(?:_\d+_([1-9]\d*))?\.json")
+    try:
+        names = os.listdir(alone.parent)
+    except OSError:
+        return []
+    return sorted({int(match[1] or 1) for match in map(pattern.fullmatch, names) if match})
+
+
+def _merge(shards: Sequence[Measurements]) -> Measurements:
+    if len(shards) == 1:
+        return shards[0]
+    merged: dict[str, Node] = {}
+    for shard in shards:
+        for name, node in shard.nodes.items():
+            if len(node.inputs) == 1 and len(node.outputs) > 1:
+                raise ConfigError(
+                    f"{shard.source}: cannot be merged with the other ranks' files, as it does "
+                    f"not say which experts of {name!r} this rank held; measure again with the "
+                    "number of ranks that will run the model"
+                )
+            old = merged.get(name, Node())
+            params = {k: max(v, old.params.get(k, 0.0)) for k, v in node.params.items()}
+            merged[name] = Node(
+                _larger(old.inputs, node.inputs),
+                _larger(old.outputs, node.outputs),
+                {**old.params, **params},
+            )
+    return Measurements(merged, f"{shards[0].source} to {Path(shards[-1].source).name}")
+
+
+def _larger(first: Iterable[float], second: Iterable[float]) -> tuple[float, ...]:
+    return tuple(map(max, zip_longest(first, second, fillvalue=0.0)))
+
+
+def read_measurements(path: str | os.PathLike[str]) -> Measurements:
+    """Read one file, ours or INC's."""
+    path = Path(path)
+    if path.suffix.lower() == ".npz":
+        raise ConfigError(f"{path}: a pickle, which is never loaded; use the .json file beside it")
+    document = jsonfile.lower_keys(jsonfile.read_object(path, MAX_BYTES), str(path))
+    version = document.get(VERSION_KEY.lower(), FORMAT_VERSION)
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        raise ConfigError(
+            f"{path}: {VERSION_KEY} is {show(version)}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade gaudi_compile or measure again"
+        )
+    mode = document.get("mode", "DynamicRange")
+    if str(mode).strip().lower() != "dynamicrange":
+        raise ConfigError(f"{path}: Mode is {show(mode)}; measurements have 'DynamicRange'")
+    if not isinstance(document.get("nodes"), dict):
+        raise ConfigError(f"{path}: the key 'Nodes' is missing or is not an object")
+    nodes: dict[str, Node] = {}
+    for name, entry in document["nodes"].items():
+        node = _node(entry, f"{path}: module {show(name)}")
+        if nodes.setdefault(plain_name(name.strip()), node) != node:
+            raise ConfigError(f"{path}: module {show(name)} is given twice, with different values")
+    return Measurements(nodes, str(path))
+
+
+def _node(entry: object, where: str) -> Node:
+    if not isinstance(entry, dict):
+        raise ConfigError(f"{where}: expected an object with 'inputs', found {show(entry)}")
+    fields = jsonfile.lower_keys(entry, where)
+    if not fields.keys() & {"inputs", "input", "outputs", "output", "params"}:
+        raise ConfigError(f"{where}: the key 'inputs' is missing")
+    params = {} if fields.get("params") is None else fields["params"]
+    if not isinstance(params, dict):
+        raise ConfigError(f"{where}: params must be an object, not {show(params)}")
+    return Node(
+        _series(fields, "input", where),
+        _series(fields, "output", where),
+        {name: _amax(leaf, f"{where}: params[{show(name)}]") for name, leaf in params.items()},
+    )
+
+
+def _series(fields: Mapping[str, Any], singular: str, where: str) -> tuple[float, ...]:
+    key = singular + "s" if singular + "s" in fields else singular
+    leaves = fields.get(key)
+    if leaves is None:
+        return ()
+    if not isinstance(leaves, list):
+        raise ConfigError(f"{where}: {key} must be a list, not {show(leaves)}")
+    if key == singular and leaves and not _is_matrix(leaves[0]):
+        leaves = [leaves]  # an old file may hold a single matrix here, not a list of them
+    return tuple(_amax(leaf, f"{where}: {key}[{i}]") for i, leaf in enumerate(leaves))
+
+
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], list)
+
+
+def _amax(leaf: object, where: str) -> float:
+    """The largest number in a leaf, which is 1 x 1 or has one row for each channel."""
+    if isinstance(leaf, list) and leaf:
+        return max(_amax(item, where) for item in leaf)
+    if isinstance(leaf, bool) or not isinstance(leaf, int | float):
+        raise ConfigError(f"{where} is {show(leaf)}, not a number")
+    if leaf < 0:
+        raise ConfigError(f"{where} is negative ({show(leaf)}), which no magnitude can be")
+    if not leaf <= _FLOAT32_MAX:
+        raise ConfigError(f"{where} is {show(leaf)}, not a finite float32")
+    return float(leaf)
+
+
+def write_measurements(path: Path, nodes: Mapping[str, Node], rank: Rank | None = None) -> None:
+    """Write a measurement file and the list of its modules, each atomically."""
+    entries: dict[str, Any] = {}
+    for name, node in nodes.items():
+        entry = entries.setdefault(name, {"inputs": [[[amax]] for amax in node.inputs]})
+        if node.outputs:
+            entry["outputs"] = [[[amax]] for amax in node.outputs]
+        if node.params:
+            entry["params"] = {key: [[amax]] for key, amax in node.params.items()}
+    header = {"GlobalRank": None, "LocalRank": rank.rank if rank else None, "Mode": "DynamicRange"}
+    jsonfile.write(path, {**header, VERSION_KEY: FORMAT_VERSION, "Nodes": entries})
+    jsonfile.write(path.with_name(f"{path.stem}_mod_list.json"), list(nodes))
