@@ -120,8 +120,8 @@ def qkv(*sizes: int, dtype: torch.dtype = F32, stored: torch.dtype = F32) -> lis
 @cases(
     "sizes",
     [
-        (1, 9, 3, 1, 300, 64, 64),
-        (1, 16, 1, 1, 261, 72, 130),
+        (1, 9, 3, 1, 900, 64, 64),
+        (1, 16, 1, 1, 861, 72, 130),
         (1, 200, 1, 2, 5, 8, 8),
         (2, 4, 2, 3, 37, 5, 7),
         (1, 6, 2, 150, 150, 32, 19),
@@ -329,7 +329,7 @@ def test_narrower_instruction_sets(capability: str) -> None:
         pytest.skip("this machine has nothing wider")
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k"]
     command.append("(test_linear or test_attention or test_moe or test_any_thread_count)")
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": capability}
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": capability, "OMP_WAIT_POLICY": "passive"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -1,5 +1,10 @@
 // gaudi_cpu::attention: blocked attention with a running softmax.
 //
+// For q [B, H, Q, D], k [B, Hkv, S, D] and v [B, Hkv, S, Dv], scores q.k * scale are soft-capped
+// and then masked. `causal` lets query i see keys 0..i, and `sinks` adds one logit per head to the
+// softmax's denominator. A row that sees no key gives zeros. Keys before the first and after the
+// last that a task can see are never read.
+//
 // A task takes a block of queries of all the heads that share one KV head, as the rows of a single
 // matrix, and walks over the keys those rows can see. When there are too few tasks to keep the
 // threads busy, the keys are split as well and the partial results merged.
@@ -11,11 +16,12 @@
 namespace gaudi_cpu {
 namespace {
 
-constexpr int64_t kTaskRows = 192;  // queries times heads in a task
-constexpr int64_t kKeyBlock = 128;  // keys scored at once
-constexpr int64_t kSplitRows = 64;  // most rows in a task whose keys may be split
-constexpr int64_t kSplitKeys = 32;  // fewest keys worth a split
-static_assert(kKeyBlock % kColumnBlock == 0);
+constexpr int64_t kTaskRows = 192;    // queries times heads in a task
+constexpr int64_t kKeyBlock = 128;    // keys scored at once
+constexpr int64_t kStreamKeys = 384;  // the same with few rows, where longer runs prefetch better
+constexpr int64_t kSplitRows = 64;    // most rows in a task whose keys may be split
+constexpr int64_t kSplitKeys = 32;    // fewest keys worth a split
+static_assert(kKeyBlock % kColumnBlock == 0 && kStreamKeys % kColumnBlock == 0);
 
 struct Span {
   int64_t begin = 0, end = 0;
@@ -60,7 +66,7 @@ Span visible_keys(const Values& mask, int64_t end) {
   return {begin, end};
 }
 
-// The running softmax of some rows: sum(exp(score - peak) * v), the peak and sum(exp(score - peak)).
+// The running softmax of some rows. With w = exp(score - peak): sum(w * v), the peak and sum(w).
 struct State {
   float *values, *peaks, *totals;
 
@@ -145,8 +151,8 @@ struct Attention {
       Span visible;
     };
     thread_local Scratch scratch;
-    const int64_t ldq = round_up(k.k, kLanes);
-    float* wide_q = scratch.get(t.rows * (ldq + kKeyBlock));
+    const int64_t ldq = round_up(k.k, kLanes), block = t.rows <= kFewRows ? kStreamKeys : kKeyBlock;
+    float* wide_q = scratch.get(t.rows * (ldq + block));
     float* scores = wide_q + t.rows * ldq;
     c10::SmallVector<Row, kTaskRows> rows(t.rows);
     Span all;
@@ -169,18 +175,18 @@ struct Attention {
     head_k.data += k_strides(t.batch, t.kv_head, 0) * size_of(k.dtype);
     head_v.data += v_strides(t.batch, t.kv_head, 0) * size_of(v.dtype);
     const int64_t end = all.begin + all.size() * (split + 1) / splits;
-    for (int64_t j = all.begin + all.size() * split / splits; j < end; j += kKeyBlock) {
-      const Span keys{j, std::min(j + kKeyBlock, end)};
+    for (int64_t j = all.begin + all.size() * split / splits; j < end; j += block) {
+      const Span keys{j, std::min(j + block, end)};
       Span active;  // the rows that see some of these keys
       for (int64_t r = 0; r < t.rows; ++r) {
         if (!(rows[r].visible & keys).empty()) active = active | Span{r, r + 1};
       }
       matmul(wide_q + active.begin * ldq, ldq, active.size(), head_k.rows(j, keys.size()), scores,
-             kKeyBlock);
+             block);
       for (int64_t r = active.begin; r < active.end; ++r) {
-        weigh(scores + (r - active.begin) * kKeyBlock, keys, rows[r].visible, rows[r].mask, state, r);
+        weigh(scores + (r - active.begin) * block, keys, rows[r].visible, rows[r].mask, state, r);
       }
-      matmul(scores, kKeyBlock, active.size(), head_v.rows(j, keys.size()).t(),
+      matmul(scores, block, active.size(), head_v.rows(j, keys.size()).t(),
              state.values + active.begin * ldv, ldv, /*accumulate=*/true);
     }
   }
@@ -229,7 +235,9 @@ struct Attention {
     thread_local Scratch scratch;
     float* memory = scratch.get(count * splits * floats);
     c10::SmallVector<State, 16> states;
-    for (int64_t i = 0; i < count * splits; ++i) states.emplace_back(memory + i * floats, rows, ldv);
+    for (int64_t i = 0; i < count * splits; ++i) {
+      states.emplace_back(memory + i * floats, rows, ldv);
+    }
     run_tasks(count * splits, threads,
               [&](int64_t i) { attend(task(i / splits), i % splits, splits, states[i]); });
     for (int64_t i = 0; i < count; ++i) {

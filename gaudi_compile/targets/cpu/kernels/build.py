@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from gaudi_compile.errors import GaudiCompileError
+
 _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -26,7 +28,7 @@ _PARTIAL = "partial-"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
-class BuildError(RuntimeError):
+class BuildError(GaudiCompileError, RuntimeError):
     """The CPU kernels could not be compiled or loaded."""
 
 

@@ -5,7 +5,7 @@ namespace gaudi_cpu {
 namespace {
 
 constexpr int64_t kStreamColumns = 2048;  // most columns per product when weights are streamed
-constexpr int64_t kRowUnit = 24;          // with many rows, threads divide them in multiples of this
+constexpr int64_t kRowUnit = 24;          // threads divide many rows in multiples of this
 constexpr int64_t kWidenGrain = 1 << 15;  // elements of x that are worth a thread
 
 struct Part {
@@ -124,7 +124,11 @@ Tensor linear(const Tensor& x, at::TensorList weights, const c10::List<OptionalT
   const int64_t m = out.numel() / n, shares = threads_for(m * n * k);
   at::parallel_for(0, shares, 1, [&](int64_t begin, int64_t end) {
     for (int64_t share = begin; share < end; ++share) {
-      m <= kFewRows ? product.stream(parts, m, share, shares) : product.tile(parts, m, share, shares);
+      if (m <= kFewRows) {
+        product.stream(parts, m, share, shares);
+      } else {
+        product.tile(parts, m, share, shares);
+      }
     }
   });
   return out;

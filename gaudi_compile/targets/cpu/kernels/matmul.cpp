@@ -8,7 +8,7 @@ namespace gaudi_cpu {
 namespace {
 
 // Tile sizes, chosen so that the sums and one step's operands fill the vector registers.
-constexpr int kDotRows = kRegisters / 4;       // rows of x, against three weight rows
+constexpr int kDotRows = kRegisters / 4;       // rows of x, against two or three weight rows
 constexpr int kOuterRows = 6;                  // rows of x, against one panel
 constexpr int kPanelVectors = kRegisters / 8;  // width of a panel
 constexpr int kPanel = kPanelVectors * kLanes;
@@ -57,7 +57,8 @@ INLINE void with_constant(int64_t count, F f) {
 template <int Max, class F>
 INLINE void for_row_tiles(int64_t m, F f) {
   for (int64_t row = 0; row < m;) {
-    const int64_t left = m - row, count = left >= 2 * Max ? Max : left > Max ? (left + 1) / 2 : left;
+    const int64_t left = m - row;
+    const int64_t count = left >= 2 * Max ? Max : left > Max ? (left + 1) / 2 : left;
     with_constant<Max>(count, [&](auto rows) { f(row, rows); });
     row += count;
   }
@@ -75,16 +76,23 @@ INLINE Vec sums_of(Vec a, Vec b, Vec c, Vec d) {
   return fold<4>(a + b, add);
 }
 
+// Ties v to a register here. Without it the compiler repeats loads in each multiply that uses
+// them, and moves sums from register to register until some spill.
+INLINE void pin([[maybe_unused]] Vec& v) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 template <int M, int N, class T>
 INLINE void dot_step(Vec (&sums)[M][4], const float* x, int64_t ldx, const T* w, int64_t ldw) {
   Vec weights[N];
   UNROLL for (int j = 0; j < N; ++j) weights[j] = load(w + j * ldw);
   UNROLL for (int i = 0; i < M; ++i) {
     Vec value = load(x + i * ldx);
-#ifdef __AVX2__
-    asm("" : "+v"(value));  // or the compiler repeats the load in each of the N multiplies
-#endif
+    pin(value);
     UNROLL for (int j = 0; j < N; ++j) sums[i][j] += value * weights[j];
+    pin(value);
   }
 }
 
@@ -139,7 +147,9 @@ void dots(const Rows& r, int64_t m, const T* w, int64_t n, int64_t k, int64_t ld
   if (whole > 0 && m <= kDotRows / 2) {
     stream_dots<kDotRows / 2, 4>(r, m, w, n, whole, ld);
   } else if (whole > 0) {
-    stream_dots<kDotRows, 3>(r, m, w, n, whole, ld);
+    // Widening fp8 takes a register of its own.
+    constexpr int kWeightRows = kRegisters == 16 && std::is_same_v<T, Fp8> ? 2 : 3;
+    stream_dots<kDotRows, kWeightRows>(r, m, w, n, whole, ld);
   }
   for (int64_t i = 0; i < m && whole < k; ++i) {
     const Rows tail = r.from(i, 0, whole);

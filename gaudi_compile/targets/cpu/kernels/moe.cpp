@@ -1,5 +1,9 @@
 // gaudi_cpu::moe: gated experts, of which only the chosen ones are read.
 //
+// out[t] is the sum over k of weights[t, k] * down[e](activation(gate_up[e](x[t]))), where
+// e = ids[t, k]. An id outside 0..E-1 adds nothing. Gate and up are the two halves of gate_up's
+// output, or its even and odd entries if `interleaved`.
+//
 // Choices are grouped by expert. One parallel region computes their hidden activations. In a
 // second, each task owns some columns of the result and adds the experts to them in order, which
 // makes the sums deterministic.
@@ -246,7 +250,7 @@ Tensor moe(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tens
                   inner,
                   Projection(gate_up, gate_up_bias, gate_up_scale, "moe: gate_up"),
                   Projection(down, down_bias, down_scale, "moe: down"),
-                  {parse_activation(activation), static_cast<float>(alpha), static_cast<float>(limit)},
+                  {parse_activation(activation), float(alpha), float(limit)},
                   interleaved,
                   route(ids, weights, experts)};
   Tensor out = empty({tokens, width}, x.scalar_type());

@@ -115,7 +115,8 @@ __attribute__((noinline)) Vec gather(const T* p, int64_t count, int64_t stride) 
 // Reads at most `count` elements. The other lanes are zero.
 template <class T>
 INLINE Vec load(const T* p, int64_t count, int64_t stride = 1) {
-  return count >= kLanes && stride == 1 ? load(p) : gather(p, count, stride);
+  if (count >= kLanes && stride == 1) [[likely]] return load(p);
+  return gather(p, count, stride);
 }
 
 INLINE void store(float* p, Vec v) {
@@ -133,7 +134,7 @@ INLINE void store(Bf16* p, Vec v) {
 // Writes at most `count` elements.
 template <class T>
 INLINE void store(T* p, Vec v, int64_t count) {
-  if (count >= kLanes) return store(p, v);
+  if (count >= kLanes) [[likely]] return store(p, v);
   T lanes[kLanes];
   store(lanes, v);
   std::memcpy(p, lanes, count * sizeof(T));
