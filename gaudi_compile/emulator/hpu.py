@@ -93,8 +93,11 @@ def graph(g: HPUGraph, stream: torch.Stream | None = None, dry_run: bool = False
         g.capture_begin(dry_run)
         try:
             yield
-        finally:
+        except BaseException:
             g.capture_end()
+            g.reset()  # half a capture must not be replayed
+            raise
+        g.capture_end()
 
 
 # The device draws from the CPU's default generator, so one seed gives the same samples on both.
