@@ -190,6 +190,8 @@ def _entries(values: object, where: str, *, patterns: bool) -> list[str]:
             raise ConfigError(
                 f"{where}: {show(value)} is not a string of 1 to {MAX_ENTRY_LENGTH} characters"
             )
+        if any(ord(character) < 32 for character in value.strip()):
+            raise ConfigError(f"{where}: {show(value)} holds a control character")
         try:
             if patterns:
                 re.compile(value.strip())

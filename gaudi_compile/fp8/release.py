@@ -73,7 +73,7 @@ def release(
                 f"on {parameter.device}"
             )
         inner = {"qdata": copy.qdata, "scale": copy.scale}
-        released = ReleasedWeight.__tensor_unflatten__(
+        released: Any = ReleasedWeight.__tensor_unflatten__(
             inner, copy.__tensor_flatten__()[1], parameter.shape, parameter.stride()
         )
         released.requires_grad_(parameter.requires_grad)

@@ -111,7 +111,7 @@ class Fp8Tensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device={self.device}, scale={tuple(self.scale.shape)}, block={self.block}, "
@@ -164,7 +164,7 @@ _Rule = Callable[..., Any]
 _RULES: dict[Any, list[_Rule]] = {}
 # Inference mode delivers these whole; elsewhere they arrive as the ops that have rules.
 _COMPOSITE = {aten.to, aten.contiguous, aten.reshape, aten.narrow, aten.flatten, aten.mT}
-_COMPOSITE |= {aten.repeat_interleave, aten.chunk, aten.type_as}
+_COMPOSITE |= {aten.repeat_interleave, aten.type_as, aten.view_as}
 
 
 def _rule(*ops: Any) -> Callable[[_Rule], _Rule]:
@@ -237,6 +237,12 @@ def _under_one_scale(func: Any, x: Any, *args: Any, **kwargs: Any) -> Fp8Tensor 
     if not isinstance(x, Fp8Tensor) or x.scale.ndim:
         return None
     return _like(x, func(x.qdata, *args, **kwargs), x.scale, None)
+
+
+@_rule(aten.view.default)
+def _same_shape(func: Any, x: Fp8Tensor, shape: Sequence[int]) -> Fp8Tensor | None:
+    """``DTensor.from_local`` takes this view of a rank's shard."""
+    return _alias(func, x) if tuple(shape) == tuple(x.shape) else None
 
 
 @_rule(aten.select.int, aten.index_select.default, aten.index.Tensor)

@@ -44,6 +44,7 @@ def test_untidy_files_read_like_clean_ones(tmp_path, encoding):
         ({"blocklist": {"name": ["a"]}}, "blocklist has the unknown key 'name'"),
         ({"whitelist": {"names": ["*.mlp"]}}, r"whitelist.names: '\*.mlp' is not a regular"),
         ({"blocklist": {"names": [""]}}, "blocklist.names: '' is not a string of"),
+        ({"blocklist": {"names": ["lm_head\0"]}}, "blocklist.names: .* control character"),
         ({"dump_stats_path": 3}, "dump_stats_path"),
         ({"mode": "measure", "MODE": "quantize"}, "'mode' is given twice"),
         ({"dynamic_quantization": True}, "'maxabs_hw' does not work with dynamic"),

@@ -47,6 +47,7 @@ def test_rearranged_weights_stay_fp8_and_exact(layout, mode):
     a, b = (make((3, 10, 7), *LAYOUTS[layout], seed=seed) for seed in (0, 1))
     ops = [
         lambda a, b: a[1],
+        lambda a, b: a.view_as(a),
         lambda a, b: a[torch.tensor([2, 0, 2, 1])],
         lambda a, b: a[1:, 2:9, 5:],
         lambda a, b: a[..., 4:, :3],
