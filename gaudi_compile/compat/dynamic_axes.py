@@ -11,7 +11,7 @@ import functools
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from gaudi_compile.compat.frames import tracing_for_us
 
@@ -33,6 +33,7 @@ def install() -> None:
 
     choose = builder._automatic_dynamic
     is_dynamic_source = builder.is_dynamic_source
+    symbolise = ShapeEnv._create_symbolic_sizes_strides_storage_offset
 
     @functools.wraps(choose)
     def choose_axes(tensor: Any, tx: Any, source: Any, static: bool, *args: Any, **kw: Any) -> Any:
@@ -42,8 +43,8 @@ def install() -> None:
             for axis in _varying_axes(tensor, source.name):
                 if axis not in marked_static and context.dynamic_sizes[axis] != DimDynamic.UNBACKED:
                     context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
-            if tensor.ndim == 4 and not tensor.is_contiguous():
-                # A view of a KV slab: this stride follows the slab's capacity.
+            if tensor.ndim == 4 and tensor.is_floating_point():
+                # In a view of a KV slab this stride follows the slab's capacity.
                 context.dynamic_strides[1] = DimDynamic.DYNAMIC
         return context
 
@@ -53,5 +54,14 @@ def install() -> None:
             return True
         return is_dynamic_source(name, *args, **kwargs)
 
+    @functools.wraps(symbolise)
+    def without_offset(
+        env: Any, sizes: Any, strides: Any, offset: Any, *args: Any, **kw: Any
+    ) -> Any:
+        # A sliding window's view starts anywhere in its slab, and offset 0 would be a graph apart.
+        is_window = tracing_for_us() and len(sizes) == 4 and isinstance(offset, int)
+        return symbolise(env, sizes, strides, 0 if is_window else offset, *args, **kw)
+
+    ShapeEnv._create_symbolic_sizes_strides_storage_offset = without_offset  # type: ignore
     builder._automatic_dynamic = choose_axes  # type: ignore[assignment]
     builder.is_dynamic_source = is_dynamic  # type: ignore[assignment]

@@ -25,4 +25,6 @@ def install() -> None:
         try:
             hook.install()
         except (AttributeError, ImportError) as error:
-            warn_once(f"this version of torch or transformers lacks a hook ({error}): {consequence}")
+            warn_once(
+                f"this version of torch or transformers lacks a hook ({error}): {consequence}"
+            )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from gaudi_compile.ir.spec import Spec
 
@@ -63,7 +64,7 @@ def trace_symbolic(module: fx.GraphModule, floats: Mapping[int, float]) -> fx.Gr
 @contextmanager
 def static_fakes(specs: Sequence[Spec]) -> Iterator[list[torch.Tensor]]:
     """Fake tensors for ``specs``, with gradients, autocast and inference mode off in the block."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
         with mode:
             fakes = [spec.empty() for spec in specs]
@@ -73,13 +74,34 @@ def static_fakes(specs: Sequence[Spec]) -> Iterator[list[torch.Tensor]]:
 def trace_static(function: Callable[..., Any], specs: Sequence[Spec]) -> fx.GraphModule:
     """Trace ``function`` on inputs of fixed shapes."""
     with static_fakes(specs) as fakes:
-        return make_fx(lambda *args: function(*args), tracing_mode="fake", pre_dispatch=True)(*fakes)
+        return make_fx(lambda *args: function(*args), tracing_mode="fake", pre_dispatch=True)(
+            *fakes
+        )
 
 
 def graph_being_traced() -> fx.Graph:
     return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
 
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep Dynamo from tracing ``function`` and all that it calls."""
-    return torch._dynamo.disable(function)
+def needs_gradients(module: fx.GraphModule) -> bool:
+    """Whether autograd would record anything that the graph returns or writes to."""
+    nodes = [
+        *module.graph.output_node().all_input_nodes,
+        *module.graph.find_nodes(op="placeholder"),
+    ]
+    results = [(node, node.meta.get("example_value")) for node in nodes]
+    return any(
+        isinstance(value, torch.Tensor) and value.grad_fn is not None
+        and (node.op != "placeholder" or torch.is_grad_enabled())
+        for node, value in results
+    )  # fmt: skip
+
+
+def devices(module: fx.GraphModule) -> set[torch.device]:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return {value.device for value in values if isinstance(value, torch.Tensor)}
+
+
+def compiling() -> AbstractContextManager[Any]:
+    """The lock that Dynamo holds while it compiles. torch's tracers are not thread-safe."""
+    return torch._dynamo.convert_frame.compile_lock

@@ -43,7 +43,9 @@ class Builder:
     def pointwise(self, op: Any, *args: Any, dtype: torch.dtype | None = None) -> fx.Node:
         """An elementwise op whose result has its first tensor's dtype, unless one is given."""
         tensors = [arg for arg in args if isinstance(arg, fx.Node)]
-        return self.call(op, *args, like=spec(tensors[0]).like(broadcast(*map(shape, tensors)), dtype))
+        return self.call(
+            op, *args, like=spec(tensors[0]).like(broadcast(*map(shape, tensors)), dtype)
+        )
 
     def full(self, like: Spec, value: Any) -> fx.Node:
         where = {"dtype": like.dtype, "device": like.device}
@@ -114,7 +116,9 @@ class Builder:
                     return part
                 offset = tidy(offset + shape(part)[axis])
         end = tidy(start + (length - 1) * step + 1) if length != 0 else start
-        return self.call(aten.slice.Tensor, x, axis, start, end, step, like=like)
+        node = self.call(aten.slice.Tensor, x, axis, start, end, step, like=like)
+        node.meta["counts_from_front"] = True
+        return node
 
     def cat(self, parts: Sequence[Any], axis: int) -> fx.Node:
         axis %= len(shape(parts[0]))

@@ -78,6 +78,8 @@ def is_pointwise(node: fx.Node) -> bool:
 def is_random(node: fx.Node) -> bool:
     if is_op(node, aten.scaled_dot_product_attention):
         return arguments(node)["dropout_p"] != 0
+    if is_op(node, aten.dropout, aten.feature_dropout, aten.alpha_dropout):
+        return bool(node.args[1] and node.args[2])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 

@@ -45,7 +45,9 @@ def probabilities(
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
     if causal:
         scores = scores.masked_fill(~causal_mask(queries, keys, q.device), -torch.inf)
     if sinks is not None:

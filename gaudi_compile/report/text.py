@@ -9,7 +9,9 @@ from typing import Any
 
 def render(report: dict[str, Any]) -> str:
     graphs, reused = report["graphs"], report["reused_graphs"]
-    lines = [f"{_count(len(graphs), 'graph')} captured, {_count(report['programs'], 'program')} built"]
+    lines = [
+        f"{_count(len(graphs), 'graph')} captured, {_count(report['programs'], 'program')} built"
+    ]
     for number, graph in enumerate(graphs + reused, 1):
         notes = ["bucketed" if graph["bucketed"] else "not bucketed"]
         if number > len(graphs):

@@ -1,0 +1,31 @@
+"""The Dynamo entry point. docs/architecture.md follows a graph from here to its programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from gaudi_compile.options import Options
+from gaudi_compile.report.events import forget_warnings
+from gaudi_compile.runtime.graph import CompiledGraph
+from gaudi_compile.runtime.program import forget_programs
+
+
+def gaudi(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    return CompiledGraph(module, Options.parse(options, mode)).__call__
+
+
+def _reset() -> None:
+    forget_programs()
+    forget_warnings()
+
+
+gaudi.reset = _reset  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

@@ -1,0 +1,1 @@
+"""Graph to graph. ``pipeline.py`` gives the order."""

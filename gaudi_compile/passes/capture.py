@@ -1,0 +1,172 @@
+"""From Dynamo's graph to ours: ATen ops only, sizes as sympy, module paths kept."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from gaudi_compile.compat import autocast, tracing
+from gaudi_compile.compat.symbols import SYMBOLIC, example, to_size
+from gaudi_compile.compat.tensors import storage_id
+from gaudi_compile.errors import Unsupported
+from gaudi_compile.ir import Builder, Origin, Spec, aten, is_op, spec
+from gaudi_compile.ir.nodes import is_view, op_name, sizes_in
+from gaudi_compile.ir.results import Captured
+from gaudi_compile.passes.functionalize import functionalize
+
+# Dynamo's guards have already checked what these assert.
+_CHECKED = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+
+
+def capture(module: fx.GraphModule, args: Sequence[Any], floats: Mapping[int, float]) -> Captured:
+    """``floats`` gives the literal to use for each Python float that Dynamo passes as a tensor."""
+    _check_traceable(module, args)
+    traced = tracing.trace_symbolic(module, floats)
+    captured = Captured(fx.Graph(), _symbol_sources(tracing.example_values(module)), [])
+    _Reader(traced, args, captured).read()
+    for node in captured.graph.nodes:
+        if any(not size.free_symbols <= captured.symbols.keys() for size in sizes_in(node)):
+            raise Unsupported(f"a size at {op_name(node)} depends on a tensor's values")
+    return functionalize(captured)
+
+
+def _check_traceable(module: fx.GraphModule, args: Sequence[Any]) -> None:
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise Unsupported(f"it uses the higher-order op {op_name(node)}")
+        if node.op in ("call_module", "get_attr"):
+            raise Unsupported(f"it holds the opaque object {node.target}")
+        if "as_strided" in op_name(node) or node.target in ("stride", "storage_offset"):
+            raise Unsupported("it depends on how a tensor is laid out in memory")
+        if node.target in ("item", "tolist") and "grapharg" not in node.args[0].meta:
+            raise Unsupported("it reads a tensor's value on the host")
+    for arg in args:
+        if type(arg) not in (torch.Tensor, torch.nn.Parameter, int):
+            raise Unsupported(f"it has an input of type {type(arg).__name__}")
+        if isinstance(arg, torch.Tensor) and (arg.layout != torch.strided or arg.is_quantized):
+            raise Unsupported("it has a sparse or quantized input")
+
+
+def _symbol_sources(values: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int | None]]:
+    found: list[tuple[Any, tuple[int, int | None]]] = []
+    for index, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            found += [(to_size(size), (index, axis)) for axis, size in enumerate(value.shape)]
+    # Last, so that they win: a plain int is the quickest to read.
+    found += [(to_size(v), (i, None)) for i, v in enumerate(values) if isinstance(v, SYMBOLIC)]
+    return {size: source for size, source in found if isinstance(size, sympy.Symbol)}
+
+
+class _Reader:
+    def __init__(self, traced: fx.GraphModule, args: Sequence[Any], into: Captured) -> None:
+        self.traced, self.args, self.captured, self.graph = traced, args, into, into.graph
+        self.end = self.graph.output(())
+        self.autocast = autocast.is_on()
+        self.values: dict[fx.Node, Any] = {}
+
+    def read(self) -> None:
+        grad_enabled = torch.is_grad_enabled()
+        for index, node in enumerate(self.traced.graph.nodes):
+            self.end.meta["origin"] = _origin(node)
+            if node.op == "output":
+                self.end.args = (tuple(fx.map_arg(node.args[0], self.values.__getitem__)),)
+            elif node.target is autocast.SET_GRAD_ENABLED:
+                grad_enabled = node.args[0]
+            elif node.target in autocast.SWITCHES:
+                self.autocast = True
+            elif not is_op(node, *_CHECKED):
+                self.values[node] = self._translate(node, index)
+        if grad_enabled != torch.is_grad_enabled():
+            raise Unsupported("it switches gradients on or off for good")
+
+    def _translate(self, node: fx.Node, index: int) -> Any:
+        value = node.meta.get("val")
+        if isinstance(value, (*SYMBOLIC, int, float)):
+            return to_size(value) if node.users else None
+        if node.op == "placeholder":
+            return self._input(index, value, isinstance(self.args[index], torch.nn.Parameter))
+        if node.op == "get_attr":
+            return self._constant(getattr(self.traced, str(node.target)))
+        if not isinstance(node.target, torch._ops.OpOverload) and node.target != operator.getitem:
+            raise Unsupported(f"it calls {op_name(node)}, which is not a tensor op")
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        like = _spec(value)
+        if self.autocast and isinstance(like, Spec) and node.target != operator.getitem:
+            args = self._cast_as_autocast_did(node.target, args, like)
+        new = Builder(self.end).call(node.target, *args, like=like, **kwargs)
+        if isinstance(value, torch.Tensor):
+            new.meta["order"] = _stride_order(value)
+        if is_view(node):  # reshape, contiguous and to are views only sometimes
+            source = node.all_input_nodes[0].meta["val"]
+            new.meta["aliases"] = not isinstance(value, torch.Tensor) or (
+                storage_id(value) == storage_id(source)
+            )
+        return new
+
+    def _input(self, index: int, value: torch.Tensor, is_weight: bool) -> fx.Node:
+        with self.graph.inserting_before(self.end):
+            node = self.graph.placeholder(f"input{index}")
+        like = _spec(value)
+        is_weight = is_weight and all(isinstance(size, int) for size in like.shape)
+        # A weight is used as it lies; any other input is made contiguous first.
+        node.meta.update(spec=Spec.of(self.args[index]) if is_weight else like)
+        node.meta.update(input=index, is_weight=is_weight)
+        return node
+
+    def _constant(self, value: torch.Tensor) -> fx.Node:
+        if value.numel() <= 1:
+            return Builder(self.end).full(Spec.of(value), value.item() if value.numel() else 0)
+        self.captured.constants.append(value)
+        return self._input(len(self.args) + len(self.captured.constants) - 1, value, False)
+
+    def _cast_as_autocast_did(self, op: Any, args: Any, result: Spec) -> Any:
+        if not result.dtype.is_floating_point or not autocast.acts_on(op):
+            return args
+
+        def cast(arg: fx.Node) -> fx.Node:
+            is_float = spec(arg).dtype.is_floating_point
+            if not is_float or spec(arg).dtype == result.dtype:
+                return arg
+            like = spec(arg).like(dtype=result.dtype)
+            return Builder(self.end).call(aten._to_copy.default, arg, dtype=like.dtype, like=like)
+
+        return fx.map_arg(args, cast)
+
+
+def _spec(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return Spec(tuple(map(to_size, value.shape)), value.dtype, value.device)
+    return tuple(map(_spec, value)) if isinstance(value, list | tuple) else None
+
+
+def _stride_order(value: torch.Tensor) -> tuple[int, ...] | None:
+    axes = [axis for axis, size in enumerate(value.shape) if example(size) != 1]
+    strides = [example(stride) for stride in value.stride()]
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    if order == axes or 0 in strides:
+        return None
+    return (*(axis for axis in range(value.ndim) if axis not in axes), *order)
+
+
+def _origin(node: fx.Node) -> Origin:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path, kind = stack[-1] if stack else ("", "")
+    kind = kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
+    return _parse_origin(path, kind, node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_origin(path: str, kind: str, stack_trace: str) -> Origin:
+    """``L['args'][0].model.layers.0`` is ``model.layers.0``, as ``named_modules`` has it."""
+    path = re.sub(r"^[LG]\['\w+'\](\[\d+\])?", "", path)
+    path = re.sub(r"\._modules\['([^']*)'\]", r".\1", path)
+    path = re.sub(r"\.slice\([^)]*\)|\._orig_mod\b", "", path)
+    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
+    return Origin(path.lstrip("."), kind, ":".join(frames[-1]) if frames else "")

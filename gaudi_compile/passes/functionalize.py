@@ -1,0 +1,175 @@
+"""Removes mutation, so that every later pass may read a node as a value.
+
+An in-place op becomes its out-of-place form. If it wrote to a view, the new value is scattered
+back to the view's base, and other views of that base are taken afresh when they are next read.
+The final value of a mutated input becomes an extra output; ``write_back.py`` stores it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+
+from gaudi_compile.errors import Unsupported
+from gaudi_compile.ir import Builder, aten, is_op, outputs, prune, shape, spec
+from gaudi_compile.ir.nodes import arguments, is_mutation, op_name
+from gaudi_compile.ir.results import Captured, Input, Output, Result, Value, View
+
+_RESHAPES = (
+    aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze,
+    aten.unsqueeze, aten.alias, aten.detach, aten.to, aten.contiguous, aten.lift_fresh,
+)  # fmt: skip
+_KEEP_DTYPE = (aten.masked_fill, aten.copy, aten.fill)
+_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+_OUT_OF_PLACE = {"zero_": "zeros_like", "__iand__": "__and__", "__ior__": "__or__"}
+
+
+def _parent(node: fx.Node) -> fx.Node | None:
+    """The node whose storage this one shares."""
+    source: Any = node.args[0] if node.args else None
+    if node.target is operator.getitem:
+        return source if source.meta.get("aliases") else None
+    if is_mutation(node) or node.meta.get("aliases"):
+        return source
+    if is_op(node, aten.dropout, aten.type_as) and spec(node).dtype == spec(source).dtype:
+        return None if is_op(node, aten.dropout) and node.args[2] else source
+    return None
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while (parent := _parent(node)) is not None:
+        node = parent
+    return node
+
+
+class _Functionalizer:
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.end = self.graph.output(())
+        self.build = Builder(self.end)
+        self.values: dict[fx.Node, fx.Node] = {}
+        self.taken_from: dict[fx.Node, fx.Node] = {}  # a view's parent, as it was then
+
+    def read(self, node: fx.Node) -> fx.Node:
+        parent = _parent(node)
+        if parent is not None and is_mutation(node):
+            return self.read(parent)
+        if parent is not None and self.taken_from.get(node) is not self.read(parent):
+            self.taken_from[node] = self.read(parent)
+            self.copy(node)
+        return self.values[node]
+
+    def copy(self, node: fx.Node) -> None:
+        inputs = {source: self.read(source) for source in node.all_input_nodes}
+        with self.graph.inserting_before(self.end):
+            self.values[node] = self.graph.node_copy(node, inputs.__getitem__)
+
+    def visit(self, node: fx.Node) -> None:
+        self.end.meta = dict(node.meta)
+        if not is_mutation(node):
+            self.copy(node) if _parent(node) is None else self.read(node)
+        elif not is_op(node, aten.detach_):
+            self.write(node.args[0], self.out_of_place(node))
+
+    def out_of_place(self, node: Any) -> fx.Node:
+        name, schema = op_name(node), node.target._schema
+        packet = getattr(aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
+        written = [a.alias_info is not None and a.alias_info.is_write for a in schema.arguments]
+        names = [argument.name for argument in schema.arguments]
+        candidates = (
+            [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+        )
+        for op in candidates:
+            theirs = op._schema.arguments[: len(names)]
+            same = [str(a.type) for a in theirs] == [str(a.type) for a in schema.arguments]
+            is_plain = torch.Tag.inplace_view not in node.target.tags and not any(written[1:])
+            if same and is_plain and not op._schema.is_mutable and node.target.namespace == "aten":
+                args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
+                return self._in_own_dtype(op, args, kwargs)
+        raise Unsupported(f"it mutates a tensor with {name}, which has no out-of-place form")
+
+    def _in_own_dtype(self, op: Any, args: Any, kwargs: Any) -> fx.Node:
+        """``bf16 += fp32`` sums in fp32 and stays bf16."""
+        like = spec(args[0]).like()
+        wide = like.dtype
+        if torch.Tag.pointwise in op.tags and op.overloadpacket not in _KEEP_DTYPE:
+            for other in args[1:]:
+                if isinstance(other, fx.Node) and (shape(other) or not like.shape):
+                    wide = torch.promote_types(wide, spec(other).dtype)
+        if op.overloadpacket in _COMPARISONS:
+            wide = torch.bool
+        result = self.build.call(op, *args, like=like.like(dtype=wide), **kwargs)
+        return self._cast(result, like.dtype)
+
+    def _cast(self, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+        if spec(x).dtype == dtype:
+            return x
+        return self.build.call(
+            aten._to_copy.default, x, dtype=dtype, like=spec(x).like(dtype=dtype)
+        )
+
+    def write(self, node: Any, value: fx.Node) -> None:
+        parent = _parent(node)
+        if parent is None:
+            self.values[node] = value
+        elif is_mutation(node):
+            self.write(parent, value)
+        else:
+            self.write(parent, self.scatter(node, parent, value))
+
+    def scatter(self, view: Any, parent: fx.Node, value: fx.Node) -> fx.Node:
+        """The value of ``parent`` once ``view`` holds ``value``."""
+        call = self.build.call
+        if is_op(view, aten.slice, aten.select):
+            op = aten.slice_scatter if is_op(view, aten.slice) else aten.select_scatter
+            where = list(arguments(view).values())[1:]
+            return call(op.default, self.read(parent), value, *where, like=spec(parent).like())
+        if is_op(view, aten.transpose, aten.t):
+            return call(view.target, value, *view.args[1:], like=spec(parent).like())
+        if is_op(view, aten.permute):
+            order = [axis % len(view.args[1]) for axis in view.args[1]]
+            inverse = [order.index(axis) for axis in range(len(order))]
+            return call(aten.permute.default, value, inverse, like=spec(parent).like())
+        if (
+            is_op(view, *_RESHAPES, aten.dropout, aten.type_as)
+            and spec(view).dtype == spec(parent).dtype
+        ):
+            return call(aten.reshape.default, value, list(shape(parent)), like=spec(parent).like())
+        raise Unsupported(f"it writes to a tensor through {op_name(view)}")
+
+
+def functionalize(captured: Captured) -> Captured:
+    old, state = captured.graph, _Functionalizer()
+    for node in old.nodes:
+        if node.op != "output":
+            state.visit(node)
+
+    returned = outputs(old)
+    sharing = Counter(_base(node) for node in set(returned) if isinstance(node, fx.Node))
+    tensors: dict[fx.Node, int] = {}
+
+    def result(node: Any) -> Result:
+        if not isinstance(node, fx.Node):
+            return Value(node)
+        parent, base = _parent(node), _base(node)
+        if parent is not None and is_mutation(node):
+            return result(parent)
+        if node.op == "placeholder":
+            return Input(node.meta["input"])
+        if parent is not None and (base.op == "placeholder" or sharing[base] > 1):
+            if len(node.all_input_nodes) > 1:
+                raise Unsupported(f"it returns a view taken by {op_name(node)}")
+            op = aten.reshape.default if node.target is aten.view.default else node.target
+            return View(result(parent), op, node.args[1:], dict(node.kwargs))
+        return Output(tensors.setdefault(node, len(tensors)), node.meta.get("order"))
+
+    results = [result(node) for node in returned]
+    written = [n for n in old.find_nodes(op="placeholder") if state.read(n).op != "placeholder"]
+    state.end.args = (tuple(state.read(node) for node in [*tensors, *written]),)
+    prune(state.graph)
+    writes = [node.meta["input"] for node in written]
+    return Captured(state.graph, captured.symbols, captured.constants, results, writes)

@@ -1,0 +1,41 @@
+"""Shows every node to every pattern, and replaces what matches."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from gaudi_compile.ir import Builder, origin, prune
+from gaudi_compile.ir.nodes import merge_repeats
+from gaudi_compile.patterns import PATTERNS
+from gaudi_compile.patterns.base import Refused
+from gaudi_compile.patterns.moe import is_grouped_matmul
+from gaudi_compile.report import GraphReport, Refusal
+
+
+def refusal(pattern: str, node: fx.Node, reason: str) -> Refusal:
+    return Refusal(pattern, origin(node).module, reason, origin(node).source)
+
+
+def fuse(graph: fx.Graph, report: GraphReport) -> None:
+    for pattern in PATTERNS:
+        for node in list(graph.nodes):
+            if node.op != "call_function" or not node.users:
+                continue
+            try:
+                match = pattern.match(node)
+            except Refused as reason:
+                report.refusals.append(refusal(pattern.name, node, str(reason)))
+                continue
+            if match is not None:
+                match.root.replace_all_uses_with(match.emit(Builder(match.root)))
+                report.rewrites[pattern.name] = report.rewrites.get(pattern.name, 0) + 1
+        prune(graph)
+    merge_repeats(graph)
+
+    # A block of experts that does not end in the usual sum was never shown to its pattern.
+    refused = {item.module for item in report.refusals if item.pattern == "moe"}
+    for node in filter(is_grouped_matmul, graph.nodes):
+        if origin(node).module not in refused:
+            refused.add(origin(node).module)
+            reason = "its grouped matmuls are not followed by a weighted sum over slots"
+            report.refusals.append(refusal("moe", node, reason))

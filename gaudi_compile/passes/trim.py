@@ -1,0 +1,112 @@
+"""Makes attention over a preallocated cache read only the part that is filled.
+
+The graph cannot tell how full such a cache is, but its mask can. Keys, values and mask are cut to
+a new size, the *extent*, which the runtime finds by reading the mask before the program runs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+from torch import fx
+
+from gaudi_compile.ir import Builder, Size, aten, is_op, prune, shape, spec
+from gaudi_compile.ir.builder import resized
+from gaudi_compile.ir.nodes import ancestors, has_effect, merge_repeats
+from gaudi_compile.ir.spec import product, tidy
+from gaudi_compile.ops import gaudi
+
+_LARGEST_PROBE = 64  # nodes
+
+
+@dataclass(frozen=True)
+class Extent:
+    """``symbol`` must cover the last column that any of the probe's outputs exposes."""
+
+    symbol: sympy.Symbol
+    limit: Size
+    probe: fx.Graph
+
+
+def trim_static_caches(graph: fx.Graph, shortest: int) -> list[Extent]:
+    """Caches of at most ``shortest`` rows, the first bucket, have nothing to gain."""
+    masks: dict[Size, list[fx.Node]] = {}
+    symbols: dict[Size, sympy.Symbol] = {}
+    for node in graph.find_nodes(op="call_function", target=gaudi.attention.default):
+        q, k, v, mask, scale, causal, *rest = node.args
+        keys, b = shape(k)[2], Builder(node)
+        if isinstance(keys, int) and keys <= shortest:
+            continue
+        if _cut(b, k, 2, keys) is None or _cut(b, v, 2, keys) is None:
+            continue
+        if causal and mask is None:
+            length = tidy(sympy.Min(shape(q)[2], keys))
+        elif mask is not None and shape(mask)[3] == keys and _can_probe(mask):
+            length = symbols.setdefault(
+                keys, sympy.Symbol(f"extent{len(symbols)}", integer=True, positive=True)
+            )
+            masks.setdefault(keys, []).append(mask)
+            mask = b.slice(mask, 3, 0, length)
+        else:
+            continue
+        node.args = (q, _cut(b, k, 2, length), _cut(b, v, 2, length), mask, scale, causal, *rest)
+    extents = [Extent(symbols[keys], keys, _probe(found)) for keys, found in masks.items()]
+    prune(graph)
+    merge_repeats(graph)
+    return extents
+
+
+def _can_probe(mask: fx.Node) -> bool:
+    sources = ancestors([mask])
+    return len(sources) <= _LARGEST_PROBE and not any(
+        node.meta.get("is_weight") or (node.op == "call_function" and has_effect(node))
+        for node in sources
+    )
+
+
+def _probe(masks: list[fx.Node]) -> fx.Graph:
+    probe, copies = fx.Graph(), {}  # type: ignore[var-annotated]
+    for node in ancestors(masks):
+        copies[node] = probe.node_copy(node, copies.__getitem__)
+    probe.output(tuple(copies[mask] for mask in dict.fromkeys(masks)))
+    return probe
+
+
+def _cut(b: Builder, x: Any, axis: int, length: Size) -> fx.Node | None:
+    """The first rows of ``x``, cut where they leave the cache; ``None`` if they come from none.
+
+    Cutting early matters for latent attention, which projects the whole cache.
+    """
+    sizes = resized(shape(x), axis, length)
+    if is_op(x, aten.index_copy):
+        return b.slice(x, axis, 0, length) if x.args[1] % len(sizes) == axis else None
+    if is_op(x, aten.cat) and x.args[1] != axis:
+        parts: list[Any] = [_cut(b, part, axis, length) for part in x.args[0]]
+        return b.cat(parts, x.args[1]) if all(parts) else None
+    inner = _source_axis(x, axis)
+    source = None if inner is None else _cut(b, x.args[0], inner, length)
+    if source is None:
+        return None
+    others = [sizes] if is_op(x, aten.reshape, aten.expand) else x.args[1:]
+    return b.call(x.target, source, *others, like=spec(x).like(sizes), **x.kwargs)
+
+
+def _source_axis(x: Any, axis: int) -> int | None:
+    """The axis of x's first argument that ``axis`` is, row for row."""
+    if is_op(x, aten.permute):
+        return x.args[1][axis]
+    if is_op(x, aten.reshape):
+        own, source = shape(x), shape(x.args[0])
+        for inner, size in enumerate(source):
+            if size == own[axis] and product(source[:inner]) == product(own[:axis]):
+                return inner
+        return None
+    is_rowwise = (
+        is_op(x, aten._to_copy)
+        or (is_op(x, aten.slice) and x.args[1] != axis)
+        or (is_op(x, aten.linear) and axis != len(shape(x)) - 1)
+        or (is_op(x, aten.expand) and shape(x.args[0])[axis] != 1)
+    )
+    return axis if is_rowwise else None

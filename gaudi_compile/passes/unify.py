@@ -1,0 +1,132 @@
+"""Gives one name to sizes that are equal.
+
+Dynamo names equal sizes apart: each layer's keys and values have a length of their own, and the
+mask's batch is not the ids' batch. Sizes that meet in an op, and are equal in this call, are
+replaced by one of them; a constant wins. The runtime checks each such equality at every call, and
+makes another plan for a call that breaks one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import sympy
+from torch import fx
+
+from gaudi_compile.ir import Size, Spec, aten, is_op, shape
+from gaudi_compile.ir.nodes import is_pointwise
+from gaudi_compile.ir.spec import is_symbolic, tidy
+
+
+class Equalities:
+    def __init__(self, values: Mapping[sympy.Symbol, int]) -> None:
+        self.values = {symbol: sympy.Integer(value) for symbol, value in values.items()}
+        self.pairs: list[tuple[Size, Size]] = []  # (replaced, replacement), in order
+        self._resolved: dict[Size, tuple[Size, int]] = {}
+
+    def resolve(self, size: Size) -> Size:
+        if not is_symbolic(size):
+            return size
+        current, done = self._resolved.get(size, (size, 0))
+        for old, new in self.pairs[done:]:
+            if is_symbolic(current) and _symbols(old) <= _symbols(current):
+                current = tidy(sympy.sympify(current.xreplace({old: sympy.sympify(new)})))
+        self._resolved[size] = (current, len(self.pairs))
+        return current
+
+    def value(self, size: Size) -> int:
+        return int(size.xreplace(self.values)) if is_symbolic(size) else size
+
+    def join(self, a: Size, b: Size) -> None:
+        a, b = self.resolve(a), self.resolve(b)
+        if a == b or self.value(a) != self.value(b):
+            return
+        difference = sympy.expand(a - b)
+        bare = [size for size in (b, a) if isinstance(size, sympy.Symbol)]
+        # Solving `s + t == 8` for s would hide the constant, so only a lone symbol is solved for.
+        for symbol in bare + (list(_symbols(difference)) if len(_symbols(difference)) == 1 else []):
+            for sign in (1, -1):
+                rest = tidy(symbol - sign * difference)
+                if symbol not in _symbols(rest):
+                    self.pairs.append((symbol, rest))
+                    return
+        simple, involved = sorted(
+            (a, b), key=lambda size: (is_symbolic(size), sympy.count_ops(size))
+        )
+        self.pairs.append((involved, simple))
+
+    def pin(self, sizes: Iterable[Size]) -> None:
+        """Make the symbols in ``sizes`` constants."""
+        for size in sizes:
+            for symbol in sorted(_symbols(self.resolve(size)), key=str):
+                self.join(symbol, self.value(symbol))
+
+
+@functools.lru_cache(maxsize=4096)
+def _symbols(size: Size) -> frozenset[sympy.Symbol]:
+    return frozenset(size.free_symbols if is_symbolic(size) else ())
+
+
+def unify(graph: fx.Graph, equal: Equalities) -> None:
+    """Add the equalities that the dataflow shows to ``equal``, and apply them all."""
+    pasts: dict[tuple[Any, ...], Size] = {}
+    for node in graph.nodes:
+        if is_op(node, aten.cat) and node.args[1] == 2 and len(shape(node)) == 4:
+            # Nothing forces two layers' caches to be equally long, but they nearly always are.
+            past = node.args[0][0]
+            if past.op == "placeholder":
+                length = shape(past)[2]
+                equal.join(pasts.setdefault((equal.value(length),), length), length)
+    for node in graph.nodes:
+        for a, b in _meeting(node):
+            if a != 1 and b != 1:
+                equal.join(a, b)
+
+    def resolved(item: Any) -> Any:
+        if isinstance(item, Spec):
+            return replace(item, shape=tuple(map(equal.resolve, item.shape)))
+        return equal.resolve(item)
+
+    for node in graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolved)
+        node.meta["spec"] = fx.node.map_aggregate(node.meta.get("spec"), resolved)
+
+
+def _aligned(a: Any, b: Any) -> Iterator[tuple[Size, Size]]:
+    return zip(reversed(a), reversed(b), strict=False)
+
+
+def _meeting(node: Any) -> Iterator[tuple[Size, Size]]:
+    """Pairs of sizes that the op needs to be equal, unless one is broadcast."""
+    shapes = [shape(x) for x in node.all_input_nodes if isinstance(x.meta.get("spec"), Spec)]
+    if not isinstance(node.meta.get("spec"), Spec):
+        return
+    if is_pointwise(node) or is_op(node, aten.expand):
+        for sizes in shapes:
+            yield from _aligned(shape(node), sizes)
+    elif is_op(node, aten.cat, aten.index_copy, aten.gather, aten.scatter):
+        axis = node.args[1] % max(1, len(shape(node)))
+        for sizes in shapes:
+            if len(sizes) == len(shape(node)):
+                pairs = enumerate(zip(shape(node), sizes, strict=True))
+                yield from (pair for index, pair in pairs if index != axis)
+        if is_op(node, aten.index_copy) and shape(node.args[2]):
+            yield shape(node.args[2])[0], shape(node.args[3])[axis]
+    elif is_op(node, aten.matmul):
+        a, b = map(shape, node.args)
+        yield a[-1], b[-2 if len(b) > 1 else 0]
+        yield from _aligned(a[:-2], b[:-2])
+    elif is_op(node, aten.linear):
+        yield shape(node.args[0])[-1], shape(node.args[1])[-1]
+    elif is_op(node, aten.scaled_dot_product_attention):
+        q, k, v = map(shape, node.args[:3])
+        yield q[-1], k[-1]
+        yield from _aligned(q[:-2], k[:-2])
+        yield from _aligned(k[:-1], v[:-1])
+        for mask in set(node.all_input_nodes) - set(node.args[:3]):
+            yield from _aligned((*q[:-1], k[-2]), shape(mask))
+    elif is_op(node, aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss):
+        yield from zip(shapes[0][:1], shapes[1][:1], strict=False)

@@ -1,0 +1,13 @@
+"""Read-only recognisers. docs/patterns.md says how to add one."""
+
+from gaudi_compile.patterns import attention, kv_append, moe, rms_norm, rope
+from gaudi_compile.patterns.base import Pattern
+
+# Attention comes before the cache, so that a `cat` it has absorbed is not taken for one.
+PATTERNS = (
+    Pattern("rms_norm", rms_norm.match),
+    Pattern("rope", rope.match),
+    Pattern("attention", attention.match),
+    Pattern("kv_append", kv_append.match),
+    Pattern("moe", moe.match),
+)

@@ -1,0 +1,107 @@
+"""What a pattern is, and the small questions that patterns ask of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import fx
+
+from gaudi_compile.ir import Builder, aten, is_op, shape, spec
+from gaudi_compile.ir.nodes import op_name
+
+
+class Match(Protocol):
+    """A record of what was found. ``root`` is the node that ``emit``'s result replaces."""
+
+    @property
+    def root(self) -> fx.Node: ...
+
+    def emit(self, b: Builder) -> fx.Node: ...
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """``match`` is shown every node. It returns a match, returns ``None`` if the node is not its
+    anchor, or raises ``Refused`` if the subgraph resembles the pattern but is not it."""
+
+    name: str
+    match: Callable[[Any], Match | None]
+
+
+class Refused(Exception):
+    """A near miss; the message is the reason that the report gives."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refused(reason)
+
+
+def number(value: Any) -> float | None:
+    """The value of a literal, or of a tensor known to hold that one number everywhere."""
+    while is_op(value, aten.expand, aten.reshape) or (
+        is_cast(value) and spec(value.args[0]).dtype.itemsize <= spec(value).dtype.itemsize
+    ):
+        value = value.args[0]
+    if is_op(value, aten.full):
+        value = value.args[1]
+    return value if isinstance(value, int | float) else None
+
+
+def scalar(value: Any) -> float | None:
+    """As ``number``, for a value that cannot widen what it is combined with."""
+    return None if isinstance(value, fx.Node) and shape(value) else number(value)
+
+
+def is_cast(node: Any) -> bool:
+    """Whether ``node`` converts one floating-point type to another."""
+    if not is_op(node, aten._to_copy) or "device" in node.kwargs:
+        return False
+    return spec(node).dtype.is_floating_point and spec(node.args[0]).dtype.is_floating_point
+
+
+def uncast(node: Any) -> Any:
+    while is_cast(node):
+        node = node.args[0]
+    return node
+
+
+def unshaped(node: Any) -> Any:
+    return node.args[0] if is_op(node, aten.reshape) else node
+
+
+def operands(node: Any, *ops: Any) -> Iterator[tuple[Any, Any]]:
+    """Both orders of the operands of a plain, commutative call of one of ``ops``."""
+    if is_plain(node, *ops):
+        yield node.args[0], node.args[1]
+        yield node.args[1], node.args[0]
+
+
+def is_plain(node: Any, *ops: Any) -> bool:
+    """Whether ``node`` is a binary call of one of ``ops``, with no ``alpha`` or rounding mode."""
+    if not is_op(node, *ops) or len(node.args) != 2:
+        return False
+    return node.kwargs.get("alpha", 1) == 1 and not node.kwargs.get("rounding_mode")
+
+
+def only_user(node: fx.Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def last_axis_slice(node: Any) -> tuple[fx.Node, Any, Any, int] | None:
+    """``(x, start, length, step)`` if ``node`` is a slice of x's last axis."""
+    if not is_op(node, aten.slice) or node.args[1] != len(shape(node)) - 1:
+        return None
+    return node.args[0], node.args[2], shape(node)[-1], node.args[4]
+
+
+def outside_user(inner: Iterable[fx.Node], root: fx.Node) -> str | None:
+    """What else uses one of the nodes that a rewrite would replace, if anything does."""
+    inside = {*inner, root}
+    for node in sorted(inside - {root}):
+        for user in node.users:
+            if user not in inside:
+                return "returned" if user.op == "output" else f"used by {op_name(user)}"
+    return None

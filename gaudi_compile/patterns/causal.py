@@ -1,0 +1,101 @@
+"""Proves that a mask is causal: that query i sees exactly the keys 0 to i."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+
+from gaudi_compile.ir import aten, is_op, shape, spec
+from gaudi_compile.ir.nodes import arguments
+from gaudi_compile.patterns.base import is_plain, number
+
+ROW, COLUMN = sympy.symbols("row column", integer=True)
+HIDING = -1e9  # an additive mask at or below this leaves a key no weight
+
+
+def is_causal(mask: Any) -> bool:
+    """``mask`` is boolean (True attends) or additive."""
+    if len(shape(mask)) < 2 or 1 in shape(mask)[-2:]:
+        return False
+    margin = _margin(mask, [None] * (len(shape(mask)) - 2) + [ROW, COLUMN])
+    return margin is not None and sympy.expand(margin - (ROW - COLUMN)) == 0
+
+
+def _passed_down(node: Any, source: Any, index: list[Any]) -> list[Any] | None:
+    """The index into ``source`` that gives ``node[index]``. ``None`` stands for any entry."""
+    if is_op(node, aten.permute):
+        return [index[node.args[1].index(axis)] for axis in range(len(index))]
+    if is_op(node, aten.reshape):
+        kept = [(size, at) for size, at in zip(shape(node), index, strict=True) if size != 1]
+        if [size for size, _ in kept] != [size for size in shape(source) if size != 1]:
+            return None
+        positions = iter(at for _, at in kept)
+        return [0 if size == 1 else next(positions) for size in shape(source)]
+    aligned = index[len(index) - len(shape(source)) :]
+    return [0 if size == 1 else at for size, at in zip(shape(source), aligned, strict=True)]
+
+
+def _margin(node: Any, index: list[Any]) -> Any:
+    """An integer expression that is at least 0 exactly where the mask attends, or ``None``."""
+
+    def of(source: Any, read: Any = _margin) -> Any:
+        inner = _passed_down(node, source, index)
+        return None if inner is None else read(source, inner)
+
+    if is_op(node, aten.reshape, aten.expand, aten.permute):
+        return of(node.args[0])
+    if is_op(node, aten.tril, aten.triu) and None not in index[-2:]:
+        source, diagonal = arguments(node).values()
+        sign = 1 if is_op(node, aten.tril) else -1
+        inside = sign * (index[-2] + diagonal - index[-1])
+        if spec(node).dtype == torch.bool:
+            return inside if number(source) == 1 else None
+        return -inside - 1 if _hides(source) else None
+    if is_op(node, aten.where) and number(node.args[1]) == 0 and _hides(node.args[2]):
+        return of(node.args[0])
+    if spec(node).dtype != torch.bool:
+        return None
+    if is_op(node, aten._to_copy) and is_op(source := node.args[0], aten.tril):
+        return (
+            index[-2] + arguments(source)["diagonal"] - index[-1]
+            if _is_ones(source, index)
+            else None
+        )
+    if is_op(node, aten.bitwise_not, aten.logical_not):
+        inner = of(node.args[0])
+        return None if inner is None else -inner - 1
+    if is_op(node, aten.bitwise_and, aten.logical_and):
+        rest = [source for source in node.args if number(source) != 1]
+        return of(rest[0]) if len(rest) == 1 else None
+    if is_op(node, aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor):
+        left, right = (of(source, _integer) for source in node.args)
+        if left is None or right is None:
+            return None
+        gap = right - left if is_op(node, aten.le, aten.lt) else left - right
+        return gap - 1 if is_op(node, aten.lt, aten.gt) else gap
+    return None
+
+
+def _is_ones(triangle: Any, index: list[Any]) -> bool:
+    return number(triangle.args[0]) == 1 and None not in index[-2:]
+
+
+def _hides(value: Any) -> bool:
+    fill = number(value)
+    return fill is not None and fill <= HIDING
+
+
+def _integer(node: Any, index: list[Any]) -> Any:
+    """The value of ``node[index]``, if it is built from ``arange``."""
+    if spec(node).dtype not in (torch.int64, torch.int32):
+        return None
+    if is_op(node, aten.arange):
+        return None if index[0] is None else node.args[0] + node.args[2] * index[0]
+    is_offset = is_plain(node, aten.add) and isinstance(node.args[1], int | sympy.Expr)
+    if is_offset or is_op(node, aten.reshape, aten.expand, aten.permute):
+        inner = _passed_down(node, node.args[0], index)
+        value = None if inner is None else _integer(node.args[0], inner)
+        return value + node.args[1] if is_offset and value is not None else value
+    return None

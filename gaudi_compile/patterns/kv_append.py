@@ -1,0 +1,45 @@
+"""A KV cache that grows by ``cat([past, new], -2)`` and is returned, whole or as its last rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from gaudi_compile.ir import Builder, aten, is_op, shape, spec
+from gaudi_compile.ops import gaudi
+from gaudi_compile.patterns.base import require
+
+
+@dataclass(frozen=True)
+class KvAppend:
+    root: fx.Node
+    past: fx.Node | None
+    new: fx.Node
+
+    def emit(self, b: Builder) -> fx.Node:
+        return b.call(gaudi.kv_append.default, self.past, self.new, like=spec(self.root))
+
+
+def last_rows(node: Any) -> bool:
+    """Whether ``node`` is a slice that keeps the end of the length axis, as a window does."""
+    if not is_op(node, aten.slice):
+        return False
+    cache, axis, _, end, step = node.args
+    return (axis, end, step) == (2, shape(cache)[2], 1)
+
+
+def match(node: Any) -> KvAppend | None:
+    if not is_op(node, aten.cat) or len(shape(node)) != 4 or node.args[1] != 2:
+        return None
+    views = [node, *(user for user in node.users if last_rows(user))]
+    if not any(user.op == "output" for view in views for user in view.users):
+        return None
+    *pasts, new = node.args[0]
+    require(len(pasts) <= 1, "it joins more than a past and a new part")
+    past = pasts[0] if pasts else None
+    if past is not None:
+        require(past.op == "placeholder", "the past is changed before it is appended to")
+        require(not past.meta["is_weight"], "the past is a weight")
+    return KvAppend(node, past, new)

@@ -1,0 +1,288 @@
+"""A mixture of experts: two expert projections with a gate between, and a weighted sum.
+
+    grouped   sort the (token, slot) pairs by expert, two grouped matmuls, unsort
+    batched   gather each pair's weights, two batched matmuls
+    dense     give every token to every expert, scaled by a score that is 0 unless it was chosen
+
+The anchor is the final sum. Each spelling yields the same ``Experts``.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from gaudi_compile.ir import Builder, aten, is_op, shape, spec
+from gaudi_compile.ir.nodes import arguments, op_name
+from gaudi_compile.ops import gaudi
+from gaudi_compile.patterns.activation import Gating, read_gating
+from gaudi_compile.patterns.base import (
+    Match,
+    is_plain,
+    number,
+    operands,
+    require,
+    uncast,
+    unshaped,
+)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """``weight[e] @ x + bias[e]`` for each row's expert e."""
+
+    x: Any
+    weight: fx.Node
+    is_in_by_out: bool  # the weight is [E, in, out]
+    bias: fx.Node | None = None
+    routing: Any = None  # the group offsets, or each row's expert
+    bias_routing: Any = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: Projection
+    gating: Gating
+    down: Projection
+
+    def emit(self, b: Builder, x: fx.Node, ids: fx.Node, weights: fx.Node) -> fx.Node:
+        both, g = (self.gate_up, self.down), self.gating
+        matrices = [b.transpose(p.weight) if p.is_in_by_out else p.weight for p in both]
+        x = b.cast(x, spec(matrices[0]).dtype)
+        args = (x, b.cast(ids, torch.int64), weights, *matrices, *(p.bias for p in both))
+        activation = (g.activation, g.interleaved, g.alpha, g.limit)
+        return b.call(gaudi.moe.default, *args, *activation, like=spec(x).like())
+
+
+def _experts(y: Any, read: Callable[[Any], Projection | None]) -> Experts | None:
+    down = read(y)
+    if down is None:
+        return None
+    gating = read_gating(down.x)
+    gate_up: Any = read(gating.projected)
+    require(gate_up, "the gate and up projections are not made as the down projection is")
+    require(gate_up.routing is down.routing, "the two projections are routed differently")
+    width = shape(gate_up.weight)[1 if gate_up.is_in_by_out else 2]
+    require(
+        shape(down.weight)[2 if down.is_in_by_out else 1] == width, "the experts change the width"
+    )
+    return Experts(gate_up, gating, down)
+
+
+def match(node: Any) -> Match | None:
+    if not is_op(node, aten.sum.dim_IntList) or len(shape(node)) != 2:
+        return None
+    summed, axes = node.args[0], arguments(node)["dim"]
+    if len(shape(summed)) != 3 or len(axes or ()) != 1:
+        return None
+    return _dense(node) if axes[0] % 3 == 0 else _routed(node) if axes[0] % 3 == 1 else None
+
+
+@dataclass(frozen=True)
+class Routed:
+    root: fx.Node
+    experts: Experts
+    x: fx.Node
+    ids: fx.Node
+    weights: fx.Node
+
+    def emit(self, b: Builder) -> fx.Node:
+        slots = shape(self.weights)[:2]
+        x = b.reshape(self.x, shape(self.root))
+        result = self.experts.emit(b, x, b.reshape(self.ids, slots), b.reshape(self.weights, slots))
+        return b.cast(result, spec(self.root).dtype)
+
+
+def _routed(node: Any) -> Routed | None:
+    tokens, slots, width = shape(node.args[0])
+    for y, weights in operands(node.args[0], aten.mul):
+        if not isinstance(weights, fx.Node) or shape(weights) != (tokens, slots, 1):
+            continue
+        rows = unshaped(uncast(y))
+        if is_op(rows, aten.index_copy) and (experts := _experts(rows.args[3], _grouped)):
+            x, ids = _sorted_routing(experts, rows, slots)
+        elif experts := _experts(rows, _batched):
+            x, ids = _gathered_routing(experts, tokens, slots)
+        else:
+            continue
+        require(shape(y) == (tokens, slots, width), "the experts' outputs are broadcast")
+        require(shape(ids) == (tokens * slots,), "there is not one expert id per token and slot")
+        return Routed(node, experts, x, ids, weights)
+    return None
+
+
+def _rows_of(node: Any) -> tuple[Any, Any] | None:
+    """``(table, index)`` if ``node`` is ``table[index]``."""
+    if is_op(node, aten.index.Tensor) and len(node.args[1]) == 1:
+        return node.args[0], node.args[1][0]
+    if is_op(node, aten.index_select) and node.args[1] == 0:
+        return node.args[0], node.args[2]
+    return None
+
+
+def _split_bias(node: Any) -> tuple[Any, Any, Any]:
+    for value, bias in operands(node, aten.add):
+        rows = _rows_of(bias)
+        if rows and shape(bias) == shape(node) and len(shape(rows[0])) == 2:
+            return value, *rows
+    return node, None, None
+
+
+def is_grouped_matmul(node: Any) -> bool:
+    """ATen's op, or one of the same form that a library defines for other dtypes."""
+    is_call = isinstance(node, fx.Node) and node.op == "call_function"
+    return is_call and op_name(node).strip("_").startswith("grouped_mm")
+
+
+def _grouped(node: Any) -> Projection | None:
+    product, bias, bias_routing = _split_bias(uncast(node))
+    if not is_grouped_matmul(product):
+        return None
+    x, weight, offsets, *others = arguments(product).values()
+    require(not any(others), "the grouped matmul has a bias or dtype of its own")
+    require(
+        len(shape(x)) == 2 and len(shape(weight)) == 3, "the grouped matmul is not rows by experts"
+    )
+    return Projection(uncast(x), weight, True, bias, offsets, bias_routing)
+
+
+def _sort_result(node: Any, index: int) -> Any:
+    is_result = (
+        isinstance(node, fx.Node) and node.target is operator.getitem and node.args[1] == index
+    )
+    return node.args[0] if is_result and is_op(node.args[0], aten.sort) else None
+
+
+def _sorted_routing(experts: Experts, unsort: Any, slots: int) -> tuple[fx.Node, fx.Node]:
+    order = unsort.args[2]
+    sort = _sort_result(order, 1)
+    require(
+        sort and unsort.args[1] == 0, "the rows are not put back in the order they were sorted from"
+    )
+    require(not arguments(sort)["descending"], "the rows are sorted by falling expert id")
+
+    gathered: Any = _rows_of(experts.gate_up.x)
+    token = gathered and gathered[1]
+    is_floor = is_op(token, aten.floor_divide) or (
+        is_op(token, aten.div) and token.kwargs.get("rounding_mode")
+    )
+    is_token = (is_floor and token.args == (order, slots)) or (slots == 1 and token is order)
+    require(is_token, "the sorted rows are not the tokens in slot order")
+
+    count = shape(experts.down.weight)[0]
+    offsets = experts.down.routing
+    counts = offsets.args[0] if is_op(offsets, aten.cumsum) else None
+    require(is_op(counts, aten.histc), "the group sizes are not a count of the expert ids")
+    counted, *bins = arguments(counts).values()  # type: ignore[arg-type]
+    counted = counted.args[0] if is_op(counted, aten._to_copy) else counted
+    require(
+        bins == [count, 0, count - 1]
+        and (counted is sort.args[0] or _sort_result(counted, 0) is sort),
+        "the group sizes are not a count of the expert ids",
+    )
+    for projection in (experts.gate_up, experts.down):
+        is_routed = projection.bias is None or _sort_result(projection.bias_routing, 0) is sort
+        require(is_routed, "a bias is not that of the row's expert")
+    return gathered[0], sort.args[0]
+
+
+def _batched(node: Any) -> Projection | None:
+    product, bias, bias_routing = _split_bias(uncast(node))
+    product = unshaped(product)
+    if not is_op(product, aten.matmul) or len(shape(product)) != 3:
+        return None
+    for position, is_in_by_out in ((1, True), (0, False)):
+        rows, x = _rows_of(product.args[position]), product.args[1 - position]
+        is_vector = len(shape(x)) == 3 and shape(x)[1 if is_in_by_out else 2] == 1
+        if rows and len(shape(rows[0])) == 3 and is_vector:
+            require(
+                bias is None or bias_routing is rows[1], "a bias is not that of the row's expert"
+            )
+            return Projection(unshaped(x), rows[0], is_in_by_out, bias, rows[1])
+    return None
+
+
+def _gathered_routing(experts: Experts, tokens: Any, slots: int) -> tuple[fx.Node, fx.Node]:
+    x = unshaped(experts.gate_up.x)
+    if slots != 1:
+        is_repeat = is_op(x, aten.expand) and shape(x)[:2] == (tokens, slots)
+        require(
+            is_repeat and shape(x.args[0])[:2] == (tokens, 1),
+            "the rows are not the tokens in slot order",
+        )
+        x = x.args[0]
+    return x, experts.down.routing
+
+
+@dataclass(frozen=True)
+class Dense:
+    """An expert without biases turns a zero input into a zero output, so only the chosen count."""
+
+    root: fx.Node
+    experts: Experts
+    x: fx.Node
+    ids: fx.Node  # [T, K]
+    scores: fx.Node  # [T, E]
+
+    def emit(self, b: Builder) -> fx.Node:
+        (tokens, slots), width = shape(self.ids), shape(self.root)[1]
+        like = spec(self.scores).like((tokens, slots))
+        chosen = b.call(aten.gather.default, self.scores, 1, self.ids, like=like)
+        factors = b.reshape(self.x, (tokens, 1, width)), b.reshape(chosen, (tokens, slots, 1))
+        scaled = b.pointwise(aten.mul.Tensor, *factors, dtype=spec(self.root).dtype)
+        rows = tokens * slots
+        ones = b.full(spec(self.root).like((rows, 1)), 1)
+        y = self.experts.emit(
+            b, b.reshape(scaled, (rows, width)), b.reshape(self.ids, (rows, 1)), ones
+        )
+        if slots == 1:
+            return y
+        y = b.reshape(y, (tokens, slots, width))
+        return b.call(aten.sum.dim_IntList, y, [1], like=spec(self.root))
+
+
+def _stacked(node: Any) -> Projection | None:
+    if is_op(node, aten.matmul) and len(shape(node.args[0])) == 3 == len(shape(node.args[1])):
+        weight = node.args[1]
+        if (weight.args[0] if is_op(weight, aten.permute) else weight).op == "placeholder":
+            return Projection(node.args[0], weight, True)
+    return None
+
+
+def _dense(node: Any) -> Dense | None:
+    experts = _experts(node.args[0], _stacked)
+    if experts is None:
+        return None
+    count, tokens, width = shape(node.args[0])
+    scaled = unshaped(experts.gate_up.x)
+    for copies, by_expert in operands(scaled, aten.mul) if is_plain(scaled, aten.mul) else ():
+        spread, turned = unshaped(copies), unshaped(by_expert)
+        if not (is_op(spread, aten.expand) and is_op(turned, aten.permute)):
+            continue
+        x, scores = spread.args[0], turned.args[0]
+        is_tiled = shape(spread)[0] == count and shape(x) == (1, *shape(spread)[1:])
+        if is_tiled and shape(scores) == (tokens, count) and shape(by_expert)[-1] == 1:
+            require(shape(copies)[-1] == width, "the rows are not the tokens")
+            require(experts.gating.limit == 0, "an expert's output for a zero input is not zero")
+            return Dense(node, experts, x, _chosen(scores), scores)
+    require(False, "every expert runs on every token, and no score is known to be zero")
+    return None
+
+
+def _chosen(scores: Any) -> fx.Node:
+    """The top-k ids outside which ``scores`` is zero."""
+    scatter, absent = uncast(scores), 0.0
+    if is_op(scatter, aten.sigmoid):
+        scatter, absent = uncast(scatter.args[0]), -torch.inf
+    reason = "every expert runs on every token, and no score is known to be zero"
+    require(is_op(scatter, aten.scatter.src) and number(scatter.args[0]) == absent, reason)
+    ids = scatter.args[2]
+    is_top = ids.target is operator.getitem and is_op(ids.args[0], aten.topk)
+    require(is_top and scatter.args[1] % 2 == 1 == arguments(ids.args[0])["dim"] % 2, reason)
+    require(shape(ids)[0] == shape(scores)[0], reason)
+    return ids

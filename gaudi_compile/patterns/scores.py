@@ -1,0 +1,148 @@
+"""Reads what happens to attention scores between ``q @ k^T`` and the softmax.
+
+    scale, in any number of steps -> [cap * tanh(. / cap)] -> biases and masks, in any order
+
+Casts, and reshapes that only regroup batch and heads, may stand anywhere.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from gaudi_compile.ir import Builder, aten, is_op, shape, spec
+from gaudi_compile.ir.nodes import arguments, is_pointwise, op_name
+from gaudi_compile.patterns.base import Refused, is_cast, is_plain, number, require, scalar
+from gaudi_compile.patterns.causal import HIDING
+
+_LONGEST_PATH = 16
+
+
+@dataclass(frozen=True)
+class Term:
+    """One change to the scores: add ``tensor``, multiply by ``value``, or put ``value`` where
+    ``tensor`` is True (hide) or False (keep). ``sizes`` is the scores' shape at that point."""
+
+    kind: str
+    tensor: Any
+    value: Any
+    sizes: tuple[Any, ...]
+
+
+@dataclass
+class Scores:
+    product: Any
+    nodes: list[fx.Node]
+    scale: float = 1.0
+    softcap: float | None = None
+    terms: list[Term] = field(default_factory=list)
+
+
+def path_to_product(node: Any, depth: int = _LONGEST_PATH) -> list[Any] | None:
+    """The nodes from a matmul down to ``node``, if elementwise steps lead from one to the other."""
+    if is_op(node, aten.matmul):
+        return [node]
+    passes_on = is_op(node, aten.reshape, aten.cat) or is_pointwise(node)
+    paths = []
+    for source in node.all_input_nodes if passes_on and depth else ():
+        if spec(source).dtype.is_floating_point and shape(source)[-2:-1] == shape(node)[-2:-1]:
+            paths.append(path_to_product(source, depth - 1))
+    # A bias may come from a matmul too. The product of q and k is the one made first.
+    found = [path for path in paths if path]
+    return [*min(found, key=lambda path: path[0]), node] if found else None
+
+
+def without_stabiliser(node: Any) -> tuple[Any, list[fx.Node]]:
+    """Look through ``x - x.max(-1)``, which a softmax does not notice."""
+    if is_plain(node, aten.sub) and isinstance(top := node.args[1], fx.Node):
+        is_values = top.target is operator.getitem and top.args[1] == 0
+        reduction: Any = top.args[0] if is_values else top
+        if is_op(reduction, aten.max.dim, aten.amax) and reduction.args[0] is node.args[0]:
+            a, last = arguments(reduction), len(shape(node)) - 1
+            if a["keepdim"] and a["dim"] in (-1, last, [-1], [last]):
+                return node.args[0], [node, top, reduction]
+    return node, []
+
+
+def read_scores(path: list[Any]) -> Scores:
+    scores = Scores(path[0], path)
+    for source, node in zip(path, path[1:], strict=False):
+        if is_op(node, aten.reshape):
+            require(shape(node)[-2:] == shape(source)[-2:], "the scores are reshaped across keys")
+        elif not is_cast(node):
+            require(shape(node) == shape(source), f"{op_name(node)} broadcasts the scores")
+            _read_step(scores, source, node)
+    return scores
+
+
+def _read_step(scores: Scores, source: fx.Node, node: Any) -> None:
+    others = [arg for arg in node.args if arg is not source]
+    require(len(others) == len(node.args) - 1, f"{op_name(node)} uses the scores twice")
+    is_first = node.args[0] is source
+    if is_plain(node, aten.mul) or (is_plain(node, aten.div) and is_first):
+        factor: Any = scalar(others[0])
+        require(factor is not None, "the scores are scaled by a tensor, not a constant")
+        require(factor > 0, "the scores are scaled by a number that is not positive")
+        _scale(scores, factor if is_op(node, aten.mul) else 1 / factor, shape(node))
+    elif is_op(node, aten.tanh):
+        require(not scores.terms, "the soft cap comes after the mask")
+        require(scores.softcap is None, "the scores are capped twice")
+        scores.softcap = 1.0
+    elif is_plain(node, aten.add) and isinstance(others[0], fx.Node):
+        scores.terms.append(Term("add", others[0], None, shape(node)))
+    elif (is_op(node, aten.masked_fill) and is_first) or is_op(node, aten.where):
+        fill: Any = number(others[1])
+        require(fill is not None, "masked scores are replaced by a tensor, not a constant")
+        lowest = max(HIDING, torch.finfo(spec(node).dtype).min)
+        require(fill <= lowest, f"masked scores are set to {fill:g}, which does not hide them")
+        kind = "keep" if is_op(node, aten.where) and node.args[1] is source else "hide"
+        scores.terms.append(Term(kind, others[0], fill, shape(node)))
+    else:
+        raise Refused(f"{op_name(node)} is applied to the scores before the softmax")
+
+
+def _scale(scores: Scores, factor: float, sizes: tuple[Any, ...]) -> None:
+    scores.scale *= factor
+    if scores.softcap is not None:  # c * tanh(s * x) is c * tanh(c * s * x / c)
+        scores.softcap *= factor
+    if scores.terms:
+        scores.terms.append(Term("scale", None, factor, sizes))
+
+
+def emit_mask(b: Builder, terms: list[Term], sizes: tuple[Any, ...], dtype: torch.dtype) -> Any:
+    """All the terms as one mask that broadcasts to the 4-D ``sizes``."""
+
+    def shaped(term: Term) -> fx.Node:
+        tensor = b.with_rank(term.tensor, len(term.sizes))
+        if len(term.sizes) == 4:
+            return tensor
+        if set(shape(tensor)[:-2]) <= {1}:
+            return b.reshape(tensor, (1, 1, *shape(tensor)[-2:]))
+        tensor = b.expand(tensor, (*term.sizes[:-2], *shape(tensor)[-2:]))
+        return b.reshape(tensor, (*sizes[:2], *shape(tensor)[-2:]))
+
+    if len(terms) == 1 and terms[0].value == -torch.inf:
+        mask = shaped(terms[0])
+        return mask if terms[0].kind == "keep" else b.pointwise(aten.bitwise_not.default, mask)
+    for term in terms:
+        if term.kind == "add":
+            dtype = torch.promote_types(dtype, spec(term.tensor).dtype)
+        elif term.kind != "scale" and -torch.inf < term.value < torch.finfo(dtype).min:
+            dtype = torch.promote_types(dtype, torch.float32)
+    mask: Any = None
+    for term in terms:
+        if term.kind == "scale":
+            mask = b.pointwise(aten.mul.Tensor, mask, term.value)
+        elif term.kind == "add":
+            bias = b.cast(shaped(term), dtype)
+            mask = b.pointwise(aten.add.Tensor, mask, bias) if mask else bias
+        else:
+            choices = (
+                (mask or 0.0, term.value) if term.kind == "keep" else (term.value, mask or 0.0)
+            )
+            mask = b.where(shaped(term), *choices, dtype)
+    return mask

@@ -1,0 +1,38 @@
+"""Ladders: the sizes to which batches and lengths are rounded up."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+
+from gaudi_compile.options import Options
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The ``listed`` sizes, and beyond them multiples of ``step`` or else a geometric series.
+
+    The series doubles from ``first`` up to 256, where padding is cheap, and then adds the sizes
+    halfway between, so that at most a third of a large bucket is padding.
+    """
+
+    first: int
+    step: int | None = None
+    listed: tuple[int, ...] = ()
+
+    def __call__(self, size: int) -> int:
+        size = max(size, 1)
+        if self.listed and size <= self.listed[-1]:
+            return self.listed[bisect.bisect_left(self.listed, size)]
+        if self.step:
+            return -(-size // self.step) * self.step
+        power = max(self.first, 1 << (size - 1).bit_length())
+        return power * 3 // 4 if power > 256 and size <= power * 3 // 4 else power
+
+
+def length_ladder(options: Options) -> Ladder:
+    return Ladder(32, options.bucket_size, options.buckets or ())
+
+
+def batch_ladder(options: Options) -> Ladder:
+    return Ladder(1, None, options.batch_buckets or ())

@@ -1,0 +1,141 @@
+"""What Dynamo calls in place of a graph: finds or makes a plan, or runs the graph as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from gaudi_compile.compat import autocast, tracing
+from gaudi_compile.compat.tensors import storage_id
+from gaudi_compile.errors import GaudiCompileError, Unsupported
+from gaudi_compile.ir.results import Captured
+from gaudi_compile.options import Options
+from gaudi_compile.passes.capture import capture
+from gaudi_compile.report import GraphReport, Refusal, events
+from gaudi_compile.runtime.plan import Plan
+from gaudi_compile.targets import target_for
+
+MOST_PLANS = 32
+MOST_EXACT_PLANS = 4  # each is compiled for one shape only
+
+
+class _Variant:
+    """The graph for one set of values of its Python floats."""
+
+    def __init__(self, captured: Captured) -> None:
+        self.captured = captured
+        self.plans: list[Plan] = []
+        self.can_be_padded = True
+        inputs = captured.graph.find_nodes(op="placeholder")
+        self.unwritten = [
+            node.meta["input"]
+            for node in inputs
+            if captured.writes
+            and not node.meta["is_weight"]
+            and node.meta["input"] not in captured.writes
+        ]
+
+    def symbol_values(self, args: Sequence[Any]) -> list[int]:
+        sources = self.captured.symbols.values()
+        return [args[index] if axis is None else args[index].shape[axis] for index, axis in sources]
+
+    def writes_to_an_alias(self, args: Sequence[Any]) -> bool:
+        written = {storage_id(args[index]) for index in self.captured.writes}
+        others = (storage_id(args[index]) for index in self.unwritten if index < len(args))
+        return len(written) < len(self.captured.writes) or not written.isdisjoint(others)
+
+
+class CompiledGraph:
+    """All work waits for the first call, where Dynamo's trace is over and errors reach the user."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self.module, self.options = module, options
+        self.report = GraphReport(graph_break=tracing.graph_break(module))
+        self._floats = tracing.float_inputs(module)
+        self._variants: dict[tuple[str, ...], _Variant] = {}
+        self._needs_gradients = tracing.needs_gradients(module)
+        self._left_alone = False
+        events.graph_captured(self.report)
+
+    def __call__(self, *args: Any) -> Any:
+        events.graph_ran(self.report)
+        if not self._left_alone:
+            try:
+                return self._run_compiled(args)
+            except Unsupported as reason:
+                self._refuse("graph", f"{reason}", "a graph runs uncompiled")
+        return self.module(*args)
+
+    def _run_compiled(self, args: Sequence[Any]) -> Any:
+        floats = tuple([repr(args[index].item()) for index in self._floats])
+        variant = self._variants.get(floats) or self._capture(floats, args)
+        if variant.captured.writes and variant.writes_to_an_alias(args):
+            raise Unsupported("it writes to an input that shares its storage with another")
+        values = variant.symbol_values(args)
+        plan = next((plan for plan in variant.plans if plan.holds_for(values)), None)
+        if plan is None:
+            return self._run_new_plan(variant, args, values)
+        if torch.is_grad_enabled() or autocast.is_on():  # both are already part of the graph
+            with torch.no_grad(), autocast.off():
+                return plan(args, values)
+        return plan(args, values)
+
+    def _capture(self, floats: tuple[str, ...], args: Sequence[Any]) -> _Variant:
+        self.target = target_for(tracing.devices(self.module), self.options)
+        if self.report.graph_break:
+            events.warn_once(
+                f"the code is compiled in fragments because of a graph break: {self.report.graph_break}",
+                key="graph break",
+            )
+        try:
+            if self._needs_gradients:
+                raise Unsupported("gradients are enabled, and the fast path needs torch.no_grad()")
+            if len(self._variants) == MOST_PLANS:
+                raise Unsupported(f"a Python float in it has had more than {MOST_PLANS} values")
+            with tracing.compiling():
+                literals = {i: float(text) for i, text in zip(self._floats, floats, strict=True)}
+                variant = _Variant(capture(self.module, args, literals))
+        except Unsupported:
+            self._left_alone = not self._variants and not self.options.strict
+            raise
+        return self._variants.setdefault(floats, variant)
+
+    def _run_new_plan(self, variant: _Variant, args: Sequence[Any], values: list[int]) -> Any:
+        if len(variant.plans) >= (MOST_PLANS if variant.can_be_padded else MOST_EXACT_PLANS):
+            raise Unsupported(f"it already has plans for {len(variant.plans)} other sets of sizes")
+        with tracing.compiling():
+            exact_sizes = not variant.can_be_padded
+            plan = Plan(variant.captured, values, self.options, self.target, exact_sizes)
+        self.report.rewrites = plan.report.rewrites
+        for refusal in plan.report.refusals:
+            self._note(refusal, f"{refusal.pattern} is not fused")
+        try:
+            with torch.no_grad(), autocast.off():
+                results = plan(args, values)
+        except Unsupported as reason:
+            if exact_sizes:
+                raise
+            self.report.bucketed = variant.can_be_padded = False
+            self._refuse("padding", str(reason), "a graph is compiled anew for each size")
+            return self._run_new_plan(variant, args, values)
+        self.report.bucketed = variant.can_be_padded
+        variant.plans.append(plan)
+        return results
+
+    def _refuse(self, pattern: str, reason: str, consequence: str) -> None:
+        self._note(Refusal(pattern, "", reason), consequence)
+
+    def _note(self, refusal: Refusal, consequence: str) -> None:
+        place = refusal.module or refusal.source
+        message = f"{consequence}{place and ' at ' + place}: {refusal.reason}"
+        is_new = refusal not in self.report.refusals
+        if is_new:
+            self.report.refusals.append(refusal)
+        if self.options.strict:
+            raise GaudiCompileError(f"{message} (strict=True makes this an error)") from None
+        repeats = any(r.reason == refusal.reason for r in self.report.refusals[:-1])
+        if is_new and not repeats:
+            events.warn_once(message, key=f"{refusal.pattern}: {refusal.reason}")

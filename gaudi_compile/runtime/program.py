@@ -1,0 +1,81 @@
+"""A program: one static graph, compiled region by region."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from gaudi_compile.ir import outputs
+from gaudi_compile.passes.outline import Region, describe, outline
+from gaudi_compile.report import events
+from gaudi_compile.targets import Kernel, Target
+
+
+class _Compiled:
+    def __init__(self, run: Kernel) -> None:
+        self.run = run
+
+
+# Keyed by what they compute, so that graphs and models share them, and freed with their last user.
+_programs: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary()
+_regions: weakref.WeakValueDictionary[Any, _Compiled] = weakref.WeakValueDictionary()
+
+
+def program_for(graph: fx.Graph, target: Target, by_layer: bool) -> Program:
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    key = (target, by_layer, describe(graph.find_nodes(op="placeholder"), nodes, outputs(graph)))
+    program = _programs.get(key)
+    if program is None:
+        program = _programs[key] = Program(graph, target, by_layer)
+        events.program_built()
+    return program
+
+
+def forget_programs() -> None:
+    _programs.clear()
+    _regions.clear()
+
+
+def _compiled(region: Region, target: Target) -> _Compiled:
+    compiled = _regions.get((target, region.text))
+    if compiled is None:
+        compiled = _regions[target, region.text] = _Compiled(target.compile(region))
+    return compiled
+
+
+class Program:
+    def __init__(self, graph: fx.Graph, target: Target, by_layer: bool) -> None:
+        regions = outline(graph, by_layer)
+        placeholders = graph.find_nodes(op="placeholder")
+        values = [*placeholders, *(node for region in regions for node in region.outputs)]
+        slots = {node: slot for slot, node in enumerate(values)}
+        self._results = [slots[node] for node in outputs(graph)]
+        # A result may be neither an input nor another result: the caller can write to it.
+        self._copied = [
+            position
+            for position, slot in enumerate(self._results)
+            if slot < len(placeholders) or slot in self._results[:position]
+        ]
+        last_use = {slots[n]: index for index, region in enumerate(regions) for n in region.inputs}
+        freed: list[list[int]] = [[] for _ in regions]
+        for slot, index in last_use.items():
+            if slot >= len(placeholders) and slot not in self._results:
+                freed[index].append(slot)
+        self._steps = [
+            (_compiled(region, target), [slots[node] for node in region.inputs], dead)
+            for region, dead in zip(regions, freed, strict=True)
+        ]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values: list[Any] = list(inputs)
+        for compiled, sources, dead in self._steps:
+            values += compiled.run(*[values[slot] for slot in sources])
+            for slot in dead:
+                values[slot] = None
+        results = [values[slot] for slot in self._results]
+        for position in self._copied:
+            results[position] = results[position].clone()
+        return results

@@ -1,0 +1,59 @@
+"""Turns a program's padded outputs into the values that the original graph returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gaudi_compile.compat.tensors import untracked_views
+from gaudi_compile.ir import Size
+from gaudi_compile.ir.results import Input, Output, Result, Value
+
+
+def padded(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+    if list(tensor.shape) == sizes:
+        return tensor.contiguous()
+    result = tensor.new_zeros(sizes)
+    result[tuple(map(slice, tensor.shape))] = tensor
+    return result
+
+
+def unpadded(tensor: Tensor, true: list[list[int]], physical: list[list[int]]) -> Tensor:
+    """``true`` and ``physical`` give the factors of each axis."""
+    if true == physical:
+        return tensor
+    with untracked_views():
+        tensor = tensor.reshape([size for axis in physical for size in axis])
+        tensor = tensor[tuple(slice(size) for axis in true for size in axis)]
+        # A copy: a small view would keep the whole bucket alive, and have strides of its own.
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.reshape([torch.Size(axis).numel() for axis in true])
+
+
+def assemble(
+    results: Sequence[Result],
+    args: Sequence[Any],
+    tensors: list[Tensor],
+    value: Callable[[Size], Any],
+) -> list[Any]:
+    def make(result: Result) -> Any:
+        if isinstance(result, Output):
+            return tensors[result.index]
+        if isinstance(result, Input):
+            return args[result.index]
+        if isinstance(result, Value):
+            return value(result.value)
+        call: Any = fx.node.map_aggregate((result.args, result.kwargs), value)
+        return result.op(make(result.base), *call[0], **call[1])
+
+    return [make(result) for result in results]
+
+
+def with_stride_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Lay a result out as eager code would have: what follows may take a ``view`` of it."""
+    inverse = [order.index(axis) for axis in range(len(order))]
+    with untracked_views():
+        return tensor.permute(*order).contiguous().permute(*inverse)

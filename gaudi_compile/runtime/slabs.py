@@ -1,0 +1,124 @@
+"""KV slabs: the storage behind the views that a cache object holds.
+
+The caller sees value semantics. A slab is appended to in place only through the one view that ends
+at its tip; a cache that was forked, cropped, reordered or built by hand is copied to a new slab.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_compile.compat.tensors import untracked_views
+from gaudi_compile.ir import spec
+from gaudi_compile.passes.slabs import Group
+from gaudi_compile.runtime.buckets import Ladder
+
+
+class _Tip(weakref.ref):  # type: ignore[type-arg]
+    """Says that a view ends at its slab's tip. It lives as long as the view, or until claimed."""
+
+    __slots__ = ("key", "offset", "slab")
+    key: int
+    slab: Tensor
+    offset: int
+
+
+# By the view's id: an attribute on the view would follow it into copies and saved files.
+_tips: dict[int, _Tip] = {}
+
+
+def _forget(tip: Any) -> None:
+    _tips.pop(tip.key, None)
+
+
+@dataclass
+class Lengths:
+    """A group's sizes in one call."""
+
+    batch: int
+    past: int
+    total: int
+    dropped: int
+
+
+class OpenSlabs:
+    """One group's slabs for the length of one call, with room for the new rows."""
+
+    def __init__(
+        self,
+        group: Group,
+        args: Sequence[Any],
+        sizes: Lengths,
+        batch_bucket: int,
+        ladder: Ladder,
+        max_length: int | None,
+    ) -> None:
+        self.group, self.sizes, self.batch_bucket, self.ladder = group, sizes, batch_bucket, ladder
+        self.reserved = max_length + 1 if max_length and group.dropped == 0 else 0
+        # A full window needs a spare row, or every step would have to move it to the front.
+        self.capacity = self._capacity(sizes.total + bool(sizes.dropped and sizes.past))
+        self.offset = 0
+        pasts = [None if cache.past is None else args[cache.past] for cache in group.caches]
+        self.slabs = self._claim(pasts) or self._copy(pasts)
+
+    def _capacity(self, rows: int) -> int:
+        return self.ladder(max(rows, self.reserved))
+
+    def _claim(self, pasts: list[Any]) -> list[Tensor] | None:
+        tips: list[Any] = [_tips.pop(id(past), None) for past in pasts]
+        if None in tips:
+            return None
+        offset, slabs = tips[0].offset, [tip.slab for tip in tips]
+        batch, _, capacity, _ = slabs[0].shape
+        if (batch, capacity) != (self.batch_bucket, self.capacity):
+            return None
+        if offset + self.sizes.total > capacity or (offset and self.group.offset == 0):
+            return None
+        if any(tip.offset != offset or tip.slab.shape[::2] != (batch, capacity) for tip in tips):
+            return None
+        self.offset = offset
+        return slabs
+
+    def _copy(self, sources: Sequence[Tensor | None]) -> list[Tensor]:
+        slabs = []
+        # A slab made in inference mode could not be written to outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            for cache, source in zip(self.group.caches, sources, strict=True):
+                like = spec(cache.slab)
+                sizes = (self.batch_bucket, like.shape[1], self.capacity, like.shape[3])
+                slabs.append(torch.zeros(sizes, dtype=like.dtype, device=like.device))
+                if source is not None:
+                    slabs[-1][: source.shape[0], :, : source.shape[2]] = source
+        return slabs
+
+    def _views(self, start: int, length: int) -> list[Tensor]:
+        batch, views = self.sizes.batch, []
+        with untracked_views():
+            for slab in self.slabs:
+                _, heads, _, width = slab.shape
+                sizes = (batch, heads, length, width)
+                views.append(slab.as_strided(sizes, slab.stride(), start * width))
+        return views
+
+    def close(self) -> list[Tensor]:
+        """What the caller gets back, after the program has written the new rows."""
+        sizes = self.sizes
+        start, kept = self.offset + sizes.dropped, sizes.total - sizes.dropped
+        views = self._views(start, kept)
+        # Move now if the next step could not use these slabs. That frees a long prompt's rows
+        # behind a window, and no view ever fills its slab, which would cost a Dynamo graph.
+        wanted = self._capacity(kept + 1 + bool(sizes.dropped))
+        if wanted != self.capacity or start + kept == self.capacity:
+            self.capacity, start = wanted, 0
+            self.slabs = self._copy(views)
+            views = self._views(0, kept)
+        for view, slab in zip(views, self.slabs, strict=True):
+            tip = _tips[id(view)] = _Tip(view, _forget)
+            tip.key, tip.slab, tip.offset = id(view), slab, start
+        return views

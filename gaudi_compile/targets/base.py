@@ -1,0 +1,68 @@
+"""What a target is, and the lowering step that all share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, fx
+
+from gaudi_compile.compat import tracing
+from gaudi_compile.compat.tensors import storage_id
+from gaudi_compile.ir import Spec, prune, spec
+from gaudi_compile.ir.nodes import merge_repeats
+from gaudi_compile.ops import BODIES
+from gaudi_compile.passes.outline import Region
+
+Kernel = Callable[..., Sequence[Tensor]]
+
+
+class Target(Protocol):
+    """Hashable, and equal to another target only if their programs can be shared."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def prefers_layers(self, is_decode: bool) -> bool:
+        """Whether to compile layer by layer, rather than the whole step as one."""
+
+    def compile(self, region: Region) -> Kernel: ...
+
+
+def input_specs(region: Region) -> list[Spec]:
+    """Weights keep their layout; all that passes between regions is contiguous."""
+    return [spec(node) if node.op == "placeholder" else spec(node).like() for node in region.inputs]
+
+
+def lower(region: Region, lowerings: Mapping[Any, Callable[..., Any]]) -> fx.GraphModule:
+    """The region as a module of its own, with each op in ``lowerings`` replaced by what that
+    function does. A fused op becomes its plain body if it has no lowering, or one that returns
+    ``NotImplemented``."""
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        values = dict(zip(region.inputs, inputs, strict=True))
+        for node in region.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            result = NotImplemented
+            if node.target in lowerings:
+                result = lowerings[node.target](*args, **kwargs)
+            if result is NotImplemented:
+                result = BODIES.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+            values[node] = result
+        taken = {storage_id(tensor) for tensor in inputs}
+        return tuple(_own(values[node], taken) for node in region.outputs)
+
+    module = tracing.trace_static(run, input_specs(region))
+    merge_repeats(module.graph)
+    prune(module.graph)
+    module.recompile()
+    return module
+
+
+def _own(tensor: Tensor, taken: set[int]) -> Tensor:
+    """``tensor``, contiguous and sharing storage with no input and no other output."""
+    if storage_id(tensor) in taken or not tensor.is_contiguous() or tensor.storage_offset():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    taken.add(storage_id(tensor))
+    return tensor

@@ -1,0 +1,46 @@
+"""The CPU target: C++ kernels for the heavy ops, and Inductor's code for all between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from gaudi_compile import switches
+from gaudi_compile.compat import backends
+from gaudi_compile.passes.outline import Region
+from gaudi_compile.report.events import warn_once
+from gaudi_compile.targets.base import Kernel, input_specs, lower
+from gaudi_compile.targets.cpu import kernels
+from gaudi_compile.targets.cpu.lowerings import LOWERINGS
+
+_INDUCTOR_SETTINGS = {
+    "size_asserts": False,  # the runtime has checked
+    "fallback_random": True,  # the same random numbers as eager code
+    "pattern_matcher": False,  # all that it would fuse is fused
+}
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    generates_code: bool
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def prefers_layers(self, is_decode: bool) -> bool:
+        return True
+
+    def compile(self, region: Region) -> Kernel:
+        if not self.generates_code:
+            return lower(region, {}).forward
+        return backends.inductor(lower(region, LOWERINGS), input_specs(region), _INDUCTOR_SETTINGS)
+
+
+def cpu_target() -> CpuTarget:
+    if not switches.generate_cpu_code:
+        return CpuTarget(generates_code=False)
+    try:
+        kernels.load()
+    except kernels.BuildError as error:
+        warn_once(f"the CPU target runs plain PyTorch ops, which is slow: {error}", key="compiler")
+        return CpuTarget(generates_code=False)
+    return CpuTarget(generates_code=True)

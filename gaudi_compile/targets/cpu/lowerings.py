@@ -1,0 +1,52 @@
+"""Which ops the C++ kernels serve. Inductor compiles the plain bodies of the others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_compile.ir import aten
+from gaudi_compile.ops import gaudi
+
+_DTYPES = (torch.float32, torch.bfloat16)
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")
+
+
+def _served(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or (tensor.dtype in _DTYPES and tensor.numel()) for tensor in tensors)
+
+
+def _streams(weight: Tensor) -> bool:
+    return 1 in weight.stride()[-2:]
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not _served(x, weight, bias) or weight.ndim != 2 or not _streams(weight):
+        return NotImplemented
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return NotImplemented
+    return torch.ops.gaudi_cpu.linear(x, [weight], [bias], [None])
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
+    if not _served(q, k, v, None if mask is None or mask.dtype == torch.bool else mask):
+        return NotImplemented
+    return torch.ops.gaudi_cpu.attention(q, k, v, mask, *rest)
+
+
+def _moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Any:
+    activation = rest[2]
+    if not _served(x, weights, gate_up, down) or activation not in _ACTIVATIONS:
+        return NotImplemented
+    if not (_streams(gate_up) and _streams(down)):
+        return NotImplemented
+    return torch.ops.gaudi_cpu.moe(x, ids, weights, gate_up, down, *rest)
+
+
+LOWERINGS = {
+    aten.linear.default: _linear,
+    gaudi.attention.default: _attention,
+    gaudi.moe.default: _moe,
+}

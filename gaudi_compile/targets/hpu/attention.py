@@ -1,0 +1,80 @@
+"""``gaudi.attention`` as Gaudi's fused SDPA."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_compile.ops.attention import causal_mask
+from gaudi_compile.targets.hpu.small_ops import is_served
+
+# The kernel works in slices, and a slice that is all -inf breaks its softmax. Keys that are merely
+# very unlikely and keys that do not exist stay apart, for rows in which nothing is likely.
+UNLIKELY, ABSENT = -1e9, -4e9
+WIDEST_HEAD = 576
+
+
+def lower(
+    softmax_mode: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Any:
+    # The kernel has no soft cap, so the plain body spells that attention out inside the recipe.
+    if softcap is not None or not is_served(q) or max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
+        return NotImplemented
+    k, v, mask, causal, sees_a_key = kernel_arguments(q, k, v, mask, causal, sinks)
+    mode = "none" if softmax_mode == "default" or q.dtype == torch.float32 else softmax_mode
+    q5, k, v, mask = grouped(q, k, v, mask)
+    result = torch.ops.hpu.sdpa_recomp_fwd(
+        q5, k, v, mask, 0.0, scale, causal, False, mode, None, "left"
+    )[0].reshape(*q.shape[:3], v.shape[-1])
+    return result if sees_a_key is None else torch.where(sees_a_key, result, 0.0)
+
+
+def kernel_arguments(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, sinks: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, bool, Tensor | None]:
+    """k, v, mask and causal as the kernel takes them, and which queries see any key at all."""
+    if mask is None and sinks is None:
+        return k, v, None, causal, None
+    batch, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    if mask is None:
+        mask = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=q.device)
+    present = mask if mask.dtype == torch.bool else mask != -torch.inf
+    if causal:  # the kernel's causal mode cannot be combined with a mask
+        present = present & causal_mask(queries, keys, q.device)
+    bias = q.new_zeros(()) if mask.dtype == torch.bool else mask
+    if bias.dtype.itemsize > q.dtype.itemsize and sinks is None:
+        # A softmax ignores a shift, and this one keeps the precision where the weight is.
+        bias = bias - torch.where(present, bias, torch.finfo(bias.dtype).min).amax(-1, keepdim=True)
+    bias = torch.where(present, bias.clamp(min=UNLIKELY), ABSENT).to(q.dtype)
+
+    if sinks is not None:
+        # The kernel's own `sink` is reported to be ignored. One more key, of zeros, whose mask
+        # column holds the sink and whose value is zero, is exactly the same.
+        k, v = (torch.cat([x, x.new_zeros(*x.shape[:2], 1, x.shape[3])], 2) for x in (k, v))
+        column = sinks.to(q.dtype).reshape(1, heads, 1, 1).expand(batch, heads, queries, 1)
+        return k, v, torch.cat([bias.expand(batch, heads, queries, keys), column], 3), False, None
+    # Intel tests masks with the full batch, and per head only with all queries.
+    rows = queries if bias.shape[1] != 1 else bias.shape[2]
+    bias = bias.expand(batch, bias.shape[1], rows, keys)
+    return k, v, bias, False, present.any(-1, keepdim=True)
+
+
+def grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+    """The kernel only broadcasts, so grouped heads get an axis of their own."""
+    heads, kv_heads = q.shape[1], k.shape[1]
+    if kv_heads in (1, heads):
+        return q, k, v, mask
+    if mask is not None:
+        mask = mask.unsqueeze(1) if mask.shape[1] == 1 else mask.unflatten(1, (kv_heads, -1))
+    return q.unflatten(1, (kv_heads, -1)), k.unsqueeze(2), v.unsqueeze(2), mask
