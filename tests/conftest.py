@@ -1,28 +1,39 @@
 """The emulator takes over a process's accelerator, so each ``--device`` is a run of its own.
 
 A test that takes the ``device`` fixture runs on every device, one marked ``emulator`` only on the
-emulator, and any other only in the ``cpu`` run.
+emulator, one marked ``lazy`` only on the emulator in lazy mode, and any other only in the ``cpu``
+run. ``--device hpu`` runs the device tests on a real card.
 """
 
 import pytest
+import torch
+
+from gaudi_compile import switches
+from gaudi_compile.report.events import forget_warnings
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "emulator"], default="cpu")
+    parser.addoption("--device", choices=["cpu", "emulator", "lazy", "hpu"], default="cpu")
+    parser.addoption("--chip", choices=["gaudi2", "gaudi3"], default="gaudi2")
 
 
 def pytest_configure(config):
-    if config.getoption("device") == "emulator":
+    device = config.getoption("device")
+    if device in ("emulator", "lazy"):
         from gaudi_compile import emulator
 
-        emulator.install("gaudi2")
+        emulator.install(config.getoption("chip"), lazy=device == "lazy")
+    elif device == "hpu" and not (hasattr(torch, "hpu") and torch.hpu.is_available()):
+        raise pytest.UsageError("--device hpu needs a Gaudi card and Intel's software")
 
 
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
-        if item.get_closest_marker("emulator"):
-            return config.getoption("device") == "emulator"
-        return "device" in item.fixturenames or config.getoption("device") == "cpu"
+        device = config.getoption("device")
+        for marker in ("emulator", "lazy"):
+            if item.get_closest_marker(marker):
+                return device == marker
+        return device == "cpu" or (device != "lazy" and "device" in item.fixturenames)
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
@@ -31,3 +42,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def device(request):
     return "cpu" if request.config.getoption("device") == "cpu" else "hpu"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(request, monkeypatch):
+    """Each test starts with no graphs, and generates CPU code only if it is marked ``codegen``."""
+    torch.compiler.reset()
+    forget_warnings()
+    monkeypatch.setattr(switches, "generate_cpu_code", "codegen" in request.keywords)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poison(monkeypatch):
+    """Padding is filled with NaN and huge integers after every op."""
+    monkeypatch.setattr(switches, "poison_padding", True)

@@ -10,7 +10,7 @@ from torch import fx
 from torch._guards import TracingContext, tracing
 
 from gaudi_compile.compat.tracing import static_fakes
-from gaudi_compile.ir import Spec
+from gaudi_compile.ir import Spec, outputs
 
 
 def _compile(backend: Callable[..., Any], module: fx.GraphModule, specs: Sequence[Spec]) -> Any:
@@ -21,9 +21,30 @@ def _compile(backend: Callable[..., Any], module: fx.GraphModule, specs: Sequenc
 
 
 def inductor(module: fx.GraphModule, specs: Sequence[Spec], settings: Mapping[str, Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+    """``module``'s outputs must share storage with no input and no other output.
 
-    return _compile(lambda *args: compile_fx(*args, config_patches=dict(settings)), module, specs)
+    AOTAutograd's wrappers then have nothing to do, yet cost about as much per call as a small
+    layer's kernels, so the generated function is called directly.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    generated = []
+
+    def inner(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        code: Any = compile_fx_inner(graph, inputs, **kwargs)
+        if len(inputs) == len(specs) and len(outputs(graph.graph)) == len(outputs(module.graph)):
+            generated.append(getattr(code, "current_callable", code))
+        return code
+
+    def backend(*args: Any) -> Any:
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return compile_fx(*args, inner_compile=inner, config_patches=dict(settings))
+
+    wrapped = _compile(backend, module, specs)
+    if len(generated) != 1:
+        return wrapped
+    (call,) = generated
+    return lambda *inputs: call(list(inputs))
 
 
 def hpu_backend(module: fx.GraphModule, specs: Sequence[Spec], options: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Tracing to pre-dispatch ATen, where ``linear``, ``matmul`` and SDPA are one node on any device."""
+"""Tracing to pre-dispatch ATen, where ``linear``, ``matmul`` and SDPA are single nodes."""
 
 from __future__ import annotations
 

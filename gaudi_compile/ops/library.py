@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
-Body = TypeVar("Body", bound=Callable[..., torch.Tensor])
+Body = TypeVar("Body", bound=Callable[..., Any])
 
 gaudi = torch.ops.gaudi
-BODIES: dict[Any, Callable[..., torch.Tensor]] = {}
+BODIES: dict[Any, Callable[..., Any]] = {}
 
 _library = torch.library.Library("gaudi", "FRAGMENT")
 
 
-def define(result_like: Callable[..., torch.Tensor]) -> Callable[[Body], Body]:
+def define(result_like: Callable[..., Any]) -> Callable[[Body], Body]:
     """Make the decorated body an op; ``result_like`` gives an empty result for its arguments.
 
     The schema comes from the body's annotations. A body returns a new, contiguous tensor.

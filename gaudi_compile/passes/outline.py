@@ -51,7 +51,11 @@ def outline(graph: fx.Graph, by_layer: bool) -> list[Region]:
     for node in nodes:
         if node.target is operator.getitem:  # only tensors pass between regions
             layers[node] = layers[node.all_input_nodes[0]]
-    start = next((index for index, node in enumerate(nodes) if layers[node]), len(nodes))
+    inside = [index for index, node in enumerate(nodes) if layers[node]]
+    for before, after in itertools.pairwise(inside):
+        if layers[nodes[before]] == layers[nodes[after]]:  # a node that has lost its origin
+            layers.update(dict.fromkeys(nodes[before:after], layers[nodes[before]]))
+    start = inside[0] if inside else len(nodes)
     shared = _shared_by_layers(nodes, start, layers)
     rest = (node for node in nodes[start:] if node not in shared)
     runs = [nodes[:start] + sorted(shared)]
@@ -62,7 +66,8 @@ def outline(graph: fx.Graph, by_layer: bool) -> list[Region]:
     counts = Counter(region.text for region in regions)
     merged: list[Region] = []
     for repeats, group in itertools.groupby(regions, lambda region: counts[region.text] > 1):
-        merged += group if repeats else [Region.of([n for region in group for n in region.nodes])]
+        run = list(group)
+        merged += run if repeats else [Region.of([n for region in run for n in region.nodes])]
     return merged
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
-from gaudi_compile.ir import shape
+from gaudi_compile.ir import outputs, shape
 from gaudi_compile.ir.results import Captured
 from gaudi_compile.passes.absorb import absorb_latent_projections
 from gaudi_compile.passes.canonicalize import canonicalize
 from gaudi_compile.passes.fuse import fuse
+from gaudi_compile.passes.merge import merge_projections
 from gaudi_compile.passes.slabs import Group, place_in_slabs
 from gaudi_compile.passes.trim import Extent, trim_static_caches
 from gaudi_compile.passes.unify import Equalities, unify
@@ -28,7 +31,11 @@ class Rewritten:
 
 
 def rewrite(
-    captured: Captured, equal: Equalities, first_bucket: int, report: GraphReport
+    captured: Captured,
+    equal: Equalities,
+    first_bucket: int,
+    report: GraphReport,
+    after_pass: Callable[[str, fx.Graph], None] = lambda name, graph: None,
 ) -> Rewritten:
     """``equal`` gains every equality of sizes that the result relies on."""
     graph = fx.Graph()
@@ -38,14 +45,22 @@ def rewrite(
     # A tensor that the caller allocated and we write to cannot be padded.
     equal.pin(size for node in written for size in shape(node))
 
+    def run(name: str, function: Callable[..., Any], *args: Any) -> Any:
+        result = function(graph, *args)
+        after_pass(name, graph)
+        return result
+
+    after_pass("capture", graph)
     canonicalize(graph)
     unify(graph, equal)
-    canonicalize(graph)  # sizes now known to be equal show more that does nothing
-    fuse(graph, report)
-    extents = trim_static_caches(graph, first_bucket)
-    absorb_latent_projections(graph)  # after trimming, which must see the projection
-    groups = place_in_slabs(graph, len(graph.output_node().args[0]) - len(written))  # type: ignore[arg-type]
-    write_back(graph, written + [cache.slab for group in groups for cache in group.caches])
+    run("canonicalize", canonicalize)  # again: equal sizes show more that does nothing
+    run("fuse", fuse, report)
+    extents = run("trim", trim_static_caches, first_bucket)
+    run("absorb", absorb_latent_projections)  # after trimming, which must see the projection
+    run("merge", merge_projections)
+    groups = run("slabs", place_in_slabs, len(outputs(graph)) - len(written))
+    written += [cache.slab for group in groups for cache in group.caches]
+    run("write_back", write_back, written)
     for node in graph.find_nodes(op="placeholder"):
         if not node.users:
             graph.erase_node(node)

@@ -111,7 +111,7 @@ def match(node: Any) -> Attention | None:
 
 def _four_axes(sizes: tuple[Any, ...], *operands: fx.Node) -> tuple[Any, ...]:
     require(2 <= len(sizes) <= 4, f"the scores have {len(sizes)} axes, not 2 to 4")
-    four = (*(sizes[:-2] + (1, 1))[:2], *sizes[-2:])
+    four = (*(*sizes[:-2], 1, 1)[:2], *sizes[-2:])
     require(isinstance(four[1], int), "the number of heads varies")
     for operand in operands:
         require(len(shape(operand)) >= 2, "q, k or v is a vector")

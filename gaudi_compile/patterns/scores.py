@@ -7,6 +7,7 @@ Casts, and reshapes that only regroup batch and heads, may stand anywhere.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,7 +71,7 @@ def without_stabiliser(node: Any) -> tuple[Any, list[fx.Node]]:
 
 def read_scores(path: list[Any]) -> Scores:
     scores = Scores(path[0], path)
-    for source, node in zip(path, path[1:], strict=False):
+    for source, node in itertools.pairwise(path):
         if is_op(node, aten.reshape):
             require(shape(node)[-2:] == shape(source)[-2:], "the scores are reshaped across keys")
         elif not is_cast(node):

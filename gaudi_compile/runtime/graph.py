@@ -87,7 +87,7 @@ class CompiledGraph:
         self.target = target_for(tracing.devices(self.module), self.options)
         if self.report.graph_break:
             events.warn_once(
-                f"the code is compiled in fragments because of a graph break: {self.report.graph_break}",
+                f"a graph break splits the code into fragments: {self.report.graph_break}",
                 key="graph break",
             )
         try:

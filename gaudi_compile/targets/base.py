@@ -27,6 +27,9 @@ class Target(Protocol):
     def prefers_layers(self, is_decode: bool) -> bool:
         """Whether to compile layer by layer, rather than the whole step as one."""
 
+    def lower(self, region: Region) -> fx.GraphModule:
+        """The region in terms of the device's own ops."""
+
     def compile(self, region: Region) -> Kernel: ...
 
 

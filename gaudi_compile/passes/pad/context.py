@@ -110,7 +110,7 @@ class Context:
         return self._valid[size]
 
     def fill(self, x: Tensor, sizes: Any, value: Any, axes: Iterable[int] | None = None) -> Tensor:
-        """Put ``value`` in the padding of ``x``, of logical shape ``sizes``, along some or all axes."""
+        """Put ``value`` in the padding along some or all axes. ``sizes`` is the logical shape."""
         keep = None
         for axis in range(x.ndim) if axes is None or x.ndim == 0 else axes:
             if self.axes.is_padded(sizes[axis]):

@@ -13,9 +13,9 @@ from gaudi_compile.passes.pad.context import RULES, Context, no_rule, rule
 from gaudi_compile.passes.slabs import is_finite
 
 
-@rule("rms_norm rope", gaudi)
+@rule("rms_norm rope projections", gaudi)
 def _per_row(c: Context, node: Any, a: dict[str, Any]) -> Any:
-    if c.is_padded(node, -1):
+    if c.is_padded(a["x"], -1):
         raise no_rule(node, "along a padded axis")
     return c.run(node)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import fx
 
 from gaudi_compile import switches
 from gaudi_compile.compat import backends
@@ -29,10 +30,13 @@ class CpuTarget:
     def prefers_layers(self, is_decode: bool) -> bool:
         return True
 
+    def lower(self, region: Region) -> fx.GraphModule:
+        return lower(region, LOWERINGS if self.generates_code else {})
+
     def compile(self, region: Region) -> Kernel:
         if not self.generates_code:
-            return lower(region, {}).forward
-        return backends.inductor(lower(region, LOWERINGS), input_specs(region), _INDUCTOR_SETTINGS)
+            return self.lower(region).forward
+        return backends.inductor(self.lower(region), input_specs(region), _INDUCTOR_SETTINGS)
 
 
 def cpu_target() -> CpuTarget:

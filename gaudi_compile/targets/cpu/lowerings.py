@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gaudi_compile.compat.tensors import multiplies_bf16
 from gaudi_compile.ir import aten
 from gaudi_compile.ops import gaudi
 
 _DTYPES = (torch.float32, torch.bfloat16)
+_MANY_ROWS = 48  # from here ATen is faster in bf16, on a processor with bf16 instructions
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")
 
 
@@ -22,12 +24,21 @@ def _streams(weight: Tensor) -> bool:
     return 1 in weight.stride()[-2:]
 
 
+def _projections(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> Any:
+    for weight, bias in zip(weights, biases, strict=True):
+        if not _served(x, weight, bias) or weight.ndim != 2 or not _streams(weight):
+            return NotImplemented
+        if bias is not None and bias.shape != weight.shape[:1]:
+            return NotImplemented
+    if x.dtype == torch.bfloat16 and x.numel() >= _MANY_ROWS * x.shape[-1] and multiplies_bf16():
+        return NotImplemented
+    joined = torch.ops.gaudi_cpu.linear(x, weights, biases, [None] * len(weights))
+    return joined.split([weight.shape[0] for weight in weights], -1)
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not _served(x, weight, bias) or weight.ndim != 2 or not _streams(weight):
-        return NotImplemented
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return NotImplemented
-    return torch.ops.gaudi_cpu.linear(x, [weight], [bias], [None])
+    results = _projections(x, [weight], [bias])
+    return results if results is NotImplemented else results[0]
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
@@ -47,6 +58,7 @@ def _moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor,
 
 LOWERINGS = {
     aten.linear.default: _linear,
+    gaudi.projections.default: _projections,
     gaudi.attention.default: _attention,
     gaudi.moe.default: _moe,
 }

@@ -10,6 +10,7 @@ import importlib
 from dataclasses import dataclass
 
 import torch
+from torch import fx
 
 from gaudi_compile.compat import backends
 from gaudi_compile.ir import aten
@@ -30,7 +31,7 @@ class HpuTarget:
         """Host time bounds a decode step, so it is one recipe. Layers shorten prefill's warm-up."""
         return not is_decode
 
-    def compile(self, region: Region) -> Kernel:
+    def lower(self, region: Region) -> fx.GraphModule:
         importlib.import_module("habana_frameworks.torch")  # registers the ops and the backend
         lowerings = {
             gaudi.attention.default: functools.partial(attention.lower, self.softmax_mode),
@@ -39,4 +40,7 @@ class HpuTarget:
             gaudi.rope.default: small_ops.rope,
             aten.permute.default: small_ops.permute,
         }
-        return backends.hpu_backend(lower(region, lowerings), input_specs(region), _BACKEND_OPTIONS)
+        return lower(region, lowerings)
+
+    def compile(self, region: Region) -> Kernel:
+        return backends.hpu_backend(self.lower(region), input_specs(region), _BACKEND_OPTIONS)
