@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+# One thread each, since the checks run as two parallel streams.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider
+
+.PHONY: demo test test-models benchmark lint test-cpu test-emulator test-lazy
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-cpu test-emulator test-lazy lint
+
+# Adds published models (about 4 GB to download), and every family to the tests that sample a few.
+test-models: $(READY)
+	GAUDI_COMPILE_TEST_MODELS=1 $(MAKE) --no-print-directory --jobs=2 --keep-going \
+		test-cpu test-emulator TESTS=tests/models
+
+# For example: make benchmark ARGS="--only smollm2-bf16-b1"
+benchmark: $(READY)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The emulator takes over its process, so each device is a run of its own.
+test-cpu test-emulator test-lazy: test-%: $(READY)
+	$(PYTEST) --device $* $(TESTS)
+
+# torch goes first and alone, so that no other package chooses its build.
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@

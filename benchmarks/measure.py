@@ -1,0 +1,163 @@
+"""Contenders, how they are timed, and how their outputs are compared."""
+
+import copy
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gaudi_compile
+
+OURS, EAGER, STOCK_COMPILED = "gaudi_compile", "stock eager", "stock compiled"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    rounds: int
+    prepare: bool
+    tiny: bool
+
+    def size(self, full: int) -> int:
+        return max(4, full // 16) if self.tiny else full
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of ``generate``. Times are in seconds."""
+
+    tokens: Tensor
+    first_logits: Tensor
+    total: float
+    prefill: float
+    steps: list[float]
+
+
+Result = dict[str, Any]
+Case = Callable[[Settings], Result]
+Contender = Callable[[], Run]
+
+
+class NothingToRecord(Exception):
+    """Ends a case that has only been asked to compile, or does not apply to the device."""
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(function, *args).result()
+        except NothingToRecord:
+            return None
+
+
+class _Observer:
+    """A streamer that notes when tokens arrive, and a processor that keeps the first logits."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.logits: list[Tensor] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+        self.logits = self.logits or [logits.clone()]
+        return logits
+
+
+def generate(model: Any, ids: Tensor, new_tokens: int, **settings: Any) -> Run:
+    observer, start = _Observer(), time.perf_counter()
+    tokens = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        streamer=observer,
+        logits_processor=[observer],
+        **settings,
+    ).cpu()
+    total, arrivals = time.perf_counter() - start, observer.times[1:]  # the first is the prompt
+    steps = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
+    new = tokens[:, ids.shape[1] :]
+    return Run(new, observer.logits[0].float().cpu(), total, arrivals[0] - start, steps)
+
+
+def ours(model: Any, options: Mapping[str, Any] | None = None) -> Any:
+    return gaudi_compile.compile(model, **(options or {}))
+
+
+def stock_compiled(model: Any, ids: Tensor, new_tokens: int) -> Contender:
+    """``model.compile()`` with a static cache: Inductor on a CPU, ``hpu_backend`` on a card."""
+    twin = copy.copy(model)  # the same weights
+    twin.compile(backend="hpu_backend" if ids.device.type == "hpu" else "inductor")
+    return lambda: generate(twin, ids, new_tokens, cache_implementation="static")
+
+
+def take_turns(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, list[Run]]:
+    """Warm each up in the order given, then time them in turn."""
+    # All contenders' graphs hang on one function, and past the limit it would run eagerly.
+    torch._dynamo.config.recompile_limit = 256
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    for name, contender in contenders.items():
+        if not (settings.prepare and name == EAGER):
+            print(f"  warming up {name}", flush=True)
+            contender()
+    if settings.prepare:
+        raise NothingToRecord
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for _ in range(settings.rounds):
+        for name, contender in contenders.items():
+            runs[name].append(contender())
+    if torch._dynamo.utils.counters["stats"]["unique_graphs"] != graphs:
+        raise RuntimeError("a contender compiled again while it was being timed")
+    return runs
+
+
+def summary(runs: list[Run]) -> dict[str, Any]:
+    speeds = [run.tokens.numel() / run.total for run in runs]
+    return {
+        "tokens_per_s": statistics.median(speeds),
+        "tokens_per_s_by_round": speeds,
+        "prefill_ms": 1e3 * statistics.median(run.prefill for run in runs),
+        "step_ms": 1e3 * statistics.median(step for run in runs for step in run.steps),
+    }
+
+
+def same_tokens(*runs: Run) -> bool:
+    return all(torch.equal(run.tokens, runs[0].tokens) for run in runs)
+
+
+def agreement(
+    model: Any, ids: Tensor, runs: Mapping[str, list[Run]], allowed_error: float = 1.25
+) -> Result:
+    """In fp32 the tokens must be stock eager's. In bf16 near ties fall either way, so the first
+    logits may be ``allowed_error`` times as far from fp32's as stock eager's are."""
+    last = {name: turns[-1] for name, turns in runs.items()}
+    if model.dtype == torch.float32:
+        return {"agrees": same_tokens(*last.values())}
+    exact = generate(copy.deepcopy(model).float(), ids, 1).first_logits
+    errors = {name: (run.first_logits - exact).abs().mean().item() for name, run in last.items()}
+    judged = [error for name, error in errors.items() if name != STOCK_COMPILED]
+    agrees = all(error <= allowed_error * errors[EAGER] for error in judged)
+    return {"agrees": agrees, "mean_logit_error": errors}
+
+
+def figure(
+    name: str, value: float, at_least: float | None = None, at_most: float | None = None
+) -> Result:
+    if at_least is not None:
+        return {"name": name, "value": value, "goal": f">= {at_least:g}", "met": value >= at_least}
+    if at_most is not None:
+        return {"name": name, "value": value, "goal": f"<= {at_most:.3g}", "met": value <= at_most}
+    return {"name": name, "value": value}

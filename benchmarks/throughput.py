@@ -1,0 +1,71 @@
+"""Tokens per second of a warm ``generate``, against stock eager and stock ``torch.compile``."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import machine
+import measure
+import subjects
+import torch
+from measure import EAGER, OURS, STOCK_COMPILED, Case, Result, Settings, figure, generate
+from subjects import GRANITE, SMOLLM2
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    dtype: str
+    batch: int
+    prompt: int
+    new: int
+    goal: float | None = None  # over the faster peer
+    options: Mapping[str, Any] = field(default_factory=dict)  # for our backend
+    # For options that narrow the weights: the bytes we read and the error we make, over stock's.
+    weight_share: float = 1.0
+    allowed_error: float = 1.25
+    note: str = ""
+
+    def __call__(self, settings: Settings) -> Result:
+        model = subjects.pretrained(self.model, DTYPES[self.dtype], settings)
+        ids = subjects.prompt(model, self.batch, settings.size(self.prompt))
+        new, compiled = settings.size(self.new), measure.ours(model, self.options)
+        # The peer compiles first, so that no size of ours can make Dynamo treat its own as dynamic.
+        contenders = {
+            STOCK_COMPILED: measure.stock_compiled(model, ids, new),
+            EAGER: lambda: generate(model, ids, new),
+            OURS: lambda: generate(compiled, ids, new),
+        }
+        runs = measure.take_turns(contenders, settings)
+        speeds = {name: measure.summary(turns) for name, turns in runs.items()}
+
+        bandwidth = machine.read_bandwidth(settings)
+        cache = subjects.cache_bytes(model, self.batch, ids.shape[1] + new / 2)
+        for name, speed in speeds.items():
+            share = self.weight_share if name == OURS else 1
+            limit_ms = 1e3 * (share * subjects.weight_bytes(model, self.batch) + cache) / bandwidth
+            speed["share_of_memory_limit"] = limit_ms / speed["step_ms"]
+        peer = max(speeds[name]["tokens_per_s"] for name in (EAGER, STOCK_COMPILED))
+        ratio = speeds[OURS]["tokens_per_s"] / peer
+        label = self.model.split("/")[1].rsplit("-", 1)[0]
+        return {
+            "title": f"{label} {self.note or self.dtype}, {self.batch} x {ids.shape[1]}/{new}",
+            "contenders": speeds,
+            "ratio": ratio,
+            "figures": [
+                figure("tokens/s over the faster peer's", ratio, at_least=self.goal),
+                figure("memory bandwidth, GB/s", bandwidth / 1e9),
+            ],
+            **measure.agreement(model, ids, runs, self.allowed_error),
+        }
+
+
+CASES: dict[str, Case] = {
+    "smollm2-fp32-b1": Row(SMOLLM2, "fp32", 1, 128, 64, goal=1.5),
+    "smollm2-bf16-b1": Row(SMOLLM2, "bf16", 1, 128, 64, goal=2.5),
+    "smollm2-fp32-b8": Row(SMOLLM2, "fp32", 8, 128, 128, goal=1.8),
+    "smollm2-bf16-b8": Row(SMOLLM2, "bf16", 8, 128, 32, goal=4),
+    "granite-bf16-b1": Row(GRANITE, "bf16", 1, 32, 32, goal=2),
+}
