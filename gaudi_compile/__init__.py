@@ -3,8 +3,20 @@
 from gaudi_compile.api import compile
 from gaudi_compile.compat import hooks as _hooks
 from gaudi_compile.errors import ConfigError, GaudiCompileError, GaudiCompileWarning
+from gaudi_compile.fp8.checkpoint import from_pretrained
+from gaudi_compile.fp8.observers import save_measurements
 from gaudi_compile.report import record
+from gaudi_compile.runtime.warmup import warmup
 
-__all__ = ["ConfigError", "GaudiCompileError", "GaudiCompileWarning", "compile", "record"]
+__all__ = [
+    "ConfigError",
+    "GaudiCompileError",
+    "GaudiCompileWarning",
+    "compile",
+    "from_pretrained",
+    "record",
+    "save_measurements",
+    "warmup",
+]
 
 _hooks.install()

@@ -10,6 +10,7 @@ from torch import fx
 from gaudi_compile.options import Options
 from gaudi_compile.report.events import forget_warnings
 from gaudi_compile.runtime.graph import CompiledGraph
+from gaudi_compile.runtime.hpu_graphs import forget_captures
 from gaudi_compile.runtime.program import forget_programs
 
 
@@ -24,6 +25,7 @@ def gaudi(
 
 
 def _reset() -> None:
+    forget_captures()
     forget_programs()
     forget_warnings()
 

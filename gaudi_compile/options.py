@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from gaudi_compile.errors import ConfigError
+from gaudi_compile.fp8.config import QuantConfig, load_config
 
 # These tune Inductor's GPU code. They are accepted so that existing calls work, and change nothing.
 TORCH_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 SOFTMAX_MODES = ("default", "fast", "fp32")
 MAX_SIZE = 2**24
 MAX_BUCKETS = 4096
+_VARIABLES = {"quant_config": "QUANT_CONFIG", "dump_dir": "GAUDI_COMPILE_DUMP"}
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,15 @@ class Options:
     buckets: tuple[int, ...] | None = None
     batch_buckets: tuple[int, ...] | None = None
     max_length: int | None = None
+    quant_config: QuantConfig | None = None
+    release_weights: bool = False
+    hpu_graphs: bool | str | None = None
+    max_graphs: int = 256
     regional: bool | None = None
     softmax_mode: str = "default"
+    verify: bool = False
     strict: bool = False
+    dump_dir: str | None = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
@@ -36,8 +45,12 @@ class Options:
         if not isinstance(options, Mapping | None):
             raise ConfigError(f"options must be a dict, not {type(options).__name__}")
         names = [field.name for field in fields(cls)]
-        values = {}
-        for name, value in (options or {}).items():
+        given = {name: os.environ.get(variable) or None for name, variable in _VARIABLES.items()}
+        given.update(
+            item for item in (options or {}).items() if item[1] is not None or item[0] not in names
+        )
+        values: dict[str, Any] = {}
+        for name, value in given.items():
             if name not in names:
                 nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0)[0]
                 raise ConfigError(f"unknown option {name!r}; did you mean {nearest!r}?")
@@ -46,18 +59,18 @@ class Options:
         return cls(**values)
 
 
-def _size(name: str, value: Any) -> int:
+def check_size(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= MAX_SIZE:
         raise ConfigError(f"{name} must be a whole number from 1 to {MAX_SIZE}, not {value!r}")
     return value
 
 
-def _sizes(name: str, value: Any) -> tuple[int, ...]:
+def check_sizes(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | range):
         raise ConfigError(f"{name} must be a list of sizes, not {value!r}")
     if not 1 <= len(value) <= MAX_BUCKETS:
         raise ConfigError(f"{name} must list 1 to {MAX_BUCKETS} sizes, not {len(value)}")
-    return tuple(sorted({_size(f"each of {name}", size) for size in value}))
+    return tuple(sorted({check_size(f"each of {name}", size) for size in value}))
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -72,11 +85,34 @@ def _softmax_mode(name: str, value: Any) -> str:
     return value.lower()
 
 
+def _quant_config(name: str, value: Any) -> QuantConfig | None:
+    config = load_config(value)
+    return None if config.mode == "none" else config
+
+
+def _hpu_graphs(name: str, value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "decode":
+        raise ConfigError(f'{name} must be True, False or "decode", not {value!r}')
+    return value
+
+
+def _folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ConfigError(f"{name} must be the path of a folder, not {value!r}")
+    return os.path.abspath(os.path.expanduser(value))
+
+
 _CHECKS = {
-    "bucket_size": _size,
-    "buckets": _sizes,
-    "batch_buckets": _sizes,
-    "max_length": _size,
+    "quant_config": _quant_config,
+    "release_weights": _flag,
+    "hpu_graphs": _hpu_graphs,
+    "max_graphs": check_size,
+    "verify": _flag,
+    "dump_dir": _folder,
+    "bucket_size": check_size,
+    "buckets": check_sizes,
+    "batch_buckets": check_sizes,
+    "max_length": check_size,
     "regional": _flag,
     "softmax_mode": _softmax_mode,
     "strict": _flag,

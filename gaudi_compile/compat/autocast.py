@@ -16,7 +16,7 @@ def is_on() -> bool:
 
 
 def off() -> AbstractContextManager[None]:
-    return torch._C._DisableAutocast()  # type: ignore[return-value]
+    return torch._C._DisableAutocast()
 
 
 def acts_on(op: Any) -> bool:

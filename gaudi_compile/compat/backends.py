@@ -36,9 +36,9 @@ def inductor(module: fx.GraphModule, specs: Sequence[Spec], settings: Mapping[st
             generated.append(getattr(code, "current_callable", code))
         return code
 
-    def backend(*args: Any) -> Any:
+    def backend(graph: fx.GraphModule, inputs: Any) -> Any:
         with torch._functorch.config.patch(enable_autograd_cache=False):
-            return compile_fx(*args, inner_compile=inner, config_patches=dict(settings))
+            return compile_fx(graph, inputs, inner_compile=inner, config_patches=dict(settings))
 
     wrapped = _compile(backend, module, specs)
     if len(generated) != 1:

@@ -9,7 +9,7 @@ import torch
 
 def untracked_views() -> AbstractContextManager[None]:
     """Views made in this block have no ``_base``, which Dynamo would trace and guard as well."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -21,3 +21,13 @@ def multiplies_bf16() -> bool:
     """Whether the processor has bf16 instructions and torch is using them."""
     is_used = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_used and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place changes. A tensor made in inference mode has no such counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's storage, plus a constant."""
+    return torch._C._storage_Use_Count(storage_id(tensor))

@@ -55,7 +55,7 @@ def trace_symbolic(module: fx.GraphModule, floats: Mapping[int, float]) -> fx.Gr
     inputs = module.graph.find_nodes(op="placeholder")
     values = example_values(module)
     fakes = [node.meta.get("example_value") for node in module.graph.nodes]
-    mode = next(fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode"))  # type: ignore[union-attr]
+    mode = next(fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode"))
     interpreter = _WithLiterals(module, {inputs[index]: value for index, value in floats.items()})
     with mode.shape_env.suppress_guards(), fx.traceback.preserve_node_meta(), mode:
         return make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*values)

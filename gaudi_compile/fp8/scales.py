@@ -24,7 +24,7 @@ ACTIVATION_BACKOFF = 0.25
 WEIGHT_BACKOFF = 0.5
 PER_TOKEN_BACKOFF = 0.5
 
-_SMALLEST_SCALE = 2.0**-55  # the product of two scales, and its inverse, still fit float32
+SMALLEST_SCALE = 2.0**-55  # the product of two scales, and its inverse, still fit float32
 _POW2_CANDIDATES = range(-10, 10)
 
 
@@ -60,7 +60,7 @@ def _scale(amax: torch.Tensor, backoff: float, rounding: Rounding, chip: str) ->
     # Zero says nothing of the range (an expert that no token reached), and a tiny scale would
     # flatten whatever comes later.
     scale = torch.where(amax == 0, 1.0, amax / (FP8_MAX[chip] * backoff))
-    scale = scale.clamp(min=_SMALLEST_SCALE)
+    scale = scale.clamp(min=SMALLEST_SCALE)
     if rounding == "none":
         return scale
     if rounding == "pow2":

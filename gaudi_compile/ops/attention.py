@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gaudi_compile.ops.fp8 import rounded
 from gaudi_compile.ops.library import define, summing_dtype
 
 
@@ -16,16 +17,44 @@ def attention(
     causal: bool,
     softcap: float | None,
     sinks: Tensor | None,
+    fp8_scales: Tensor | None = None,
+    fp8_limit: float = 0.0,
 ) -> Tensor:
     """q ``[B, H, Q, D]``, k ``[B, Hkv, S, D]`` and v ``[B, Hkv, S, Dv]`` give ``[B, H, Q, Dv]``.
 
     ``mask`` is 4-D and broadcasts to the scores: boolean (True attends) or additive. ``causal``
     lets query i see keys 0 to i. ``sinks`` ``[H]`` adds one logit per head to the softmax's
     denominator. A query that sees no key gives zeros.
+
+    With ``fp8_scales``, those of q, k, v and the attention weights, k and v are fp8, and the other
+    two are cast to it.
     """
-    weights = probabilities(q, k, mask, scale, causal, softcap, sinks)
-    grouped = weights.to(v.dtype).reshape(*k.shape[:2], -1, k.shape[2]) @ v
-    return grouped.reshape(*q.shape[:-1], v.shape[-1])
+    if fp8_scales is None:
+        return _weigh(probabilities(q, k, mask, scale, causal, softcap, sinks).to(v.dtype), v)
+    of_q, of_k, of_v, of_weights = fp8_scales.unbind()
+    queries = rounded(q, of_q, fp8_limit) * (of_q * of_k)
+    weights = probabilities(queries, k.float(), mask, scale, causal, softcap, sinks)
+    result = _weigh(rounded(weights, of_weights, fp8_limit), v.float()) * (of_weights * of_v)
+    return result.to(q.dtype)
+
+
+def _weigh(weights: Tensor, v: Tensor) -> Tensor:
+    grouped = weights.reshape(*v.shape[:2], -1, v.shape[2]) @ v
+    return grouped.reshape(*weights.shape[:-1], v.shape[-1])
+
+
+@define(lambda q, *_: q.new_empty(q.shape[:-1], dtype=torch.float32))
+def attention_peaks(
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """For measuring: each query's largest attention weight."""
+    return probabilities(q, k, mask, scale, causal, softcap, sinks).amax(-1).float()
 
 
 def probabilities(

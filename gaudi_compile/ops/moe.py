@@ -58,8 +58,13 @@ def gated(z: Tensor, activation: str, interleaved: bool, alpha: float, limit: fl
     return ACTIVATIONS[activation](gate) * up
 
 
+def chosen_experts(ids: Tensor, count: int) -> Tensor:
+    """``[E, T, K]``: whether slot k of token t goes to expert e."""
+    return ids.unsqueeze(0) == torch.arange(count, device=ids.device).reshape(-1, 1, 1)
+
+
 def mix(y: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Weigh and sum every expert's output, ``[E, T, H]``, ignoring those not chosen."""
-    chosen = ids.unsqueeze(0) == torch.arange(y.shape[0], device=y.device).reshape(-1, 1, 1)
+    chosen = chosen_experts(ids, y.shape[0])
     share = torch.where(chosen, weights.to(summing_dtype(y)), 0.0).sum(-1, keepdim=True)
     return torch.where(chosen.any(-1, keepdim=True), y * share, 0.0).sum(0)

@@ -16,6 +16,7 @@ from gaudi_compile.compat import autocast, tracing
 from gaudi_compile.compat.symbols import SYMBOLIC, example, to_size
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.errors import Unsupported
+from gaudi_compile.fp8.tensor import Fp8Tensor
 from gaudi_compile.ir import Builder, Origin, Spec, aten, is_op, spec
 from gaudi_compile.ir.nodes import is_view, op_name, sizes_in
 from gaudi_compile.ir.results import Captured
@@ -34,7 +35,10 @@ def capture(module: fx.GraphModule, args: Sequence[Any], floats: Mapping[int, fl
     for node in captured.graph.nodes:
         if any(not size.free_symbols <= captured.symbols.keys() for size in sizes_in(node)):
             raise Unsupported(f"a size at {op_name(node)} depends on a tensor's values")
-    return functionalize(captured)
+    captured = functionalize(captured)
+    if any(isinstance(args[index], Fp8Tensor) for index in captured.writes if index < len(args)):
+        raise Unsupported("it writes to a tensor that is held in fp8")
+    return captured
 
 
 def _check_traceable(module: fx.GraphModule, args: Sequence[Any]) -> None:
@@ -48,7 +52,9 @@ def _check_traceable(module: fx.GraphModule, args: Sequence[Any]) -> None:
         if node.target in ("item", "tolist") and "grapharg" not in node.args[0].meta:
             raise Unsupported("it reads a tensor's value on the host")
     for arg in args:
-        if type(arg) not in (torch.Tensor, torch.nn.Parameter, int):
+        if type(arg) not in (torch.Tensor, torch.nn.Parameter, int) and not isinstance(
+            arg, Fp8Tensor
+        ):
             raise Unsupported(f"it has an input of type {type(arg).__name__}")
         if isinstance(arg, torch.Tensor) and (arg.layout != torch.strided or arg.is_quantized):
             raise Unsupported("it has a sparse or quantized input")
@@ -110,7 +116,7 @@ class _Reader:
             )
         return new
 
-    def _input(self, index: int, value: torch.Tensor, is_weight: bool) -> fx.Node:
+    def _input(self, index: int, value: Any, is_weight: bool) -> fx.Node:
         with self.graph.inserting_before(self.end):
             node = self.graph.placeholder(f"input{index}")
         like = _spec(value)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
+from gaudi_compile.fp8.settings import Fp8Settings
 from gaudi_compile.ir import outputs, shape
 from gaudi_compile.ir.results import Captured
+from gaudi_compile.options import Options
 from gaudi_compile.passes.absorb import absorb_latent_projections
 from gaudi_compile.passes.canonicalize import canonicalize
+from gaudi_compile.passes.fp8 import Fp8Plan, apply_fp8
 from gaudi_compile.passes.fuse import fuse
 from gaudi_compile.passes.merge import merge_projections
 from gaudi_compile.passes.slabs import Group, place_in_slabs
@@ -28,14 +31,18 @@ class Rewritten:
     graph: fx.Graph
     groups: list[Group]
     extents: list[Extent]
+    fp8: Fp8Plan
 
 
 def rewrite(
     captured: Captured,
+    args: Sequence[Any],
     equal: Equalities,
+    options: Options,
     first_bucket: int,
+    chip: str | None,
     report: GraphReport,
-    after_pass: Callable[[str, fx.Graph], None] = lambda name, graph: None,
+    after_pass: Callable[[str, fx.Graph], None],
 ) -> Rewritten:
     """``equal`` gains every equality of sizes that the result relies on."""
     graph = fx.Graph()
@@ -57,6 +64,8 @@ def rewrite(
     run("fuse", fuse, report)
     extents = run("trim", trim_static_caches, first_bucket)
     run("absorb", absorb_latent_projections)  # after trimming, which must see the projection
+    settings = options.quant_config and Fp8Settings(options.quant_config)
+    fp8 = run("fp8", apply_fp8, args, len(outputs(graph)) - len(written), settings, chip, report)
     run("merge", merge_projections)
     groups = run("slabs", place_in_slabs, len(outputs(graph)) - len(written))
     written += [cache.slab for group in groups for cache in group.caches]
@@ -64,4 +73,4 @@ def rewrite(
     for node in graph.find_nodes(op="placeholder"):
         if not node.users:
             graph.erase_node(node)
-    return Rewritten(graph, groups, extents)
+    return Rewritten(graph, groups, extents, fp8)

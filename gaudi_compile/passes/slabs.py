@@ -28,6 +28,7 @@ class Cache:
     past: int | None  # the argument that holds it
     slab: fx.Node
     output: int  # the graph output that is a view of it
+    number: int  # its place among the graph's caches
 
 
 @dataclass
@@ -63,7 +64,7 @@ def place_in_slabs(graph: fx.Graph, returned: int) -> list[Group]:
             groups[key] = _group(key, len(groups))
         group = groups[key]
         slab = _placeholder(graph, spec(node).like(resized(shape(node), 2, group.capacity)))
-        group.caches.append(Cache(past.meta["input"] if past else None, slab, index))
+        group.caches.append(Cache(past.meta["input"] if past else None, slab, index, len(written)))
         written[slab] = _write(Builder(node), slab, node.args[1], group)
         rows = Builder(node).slice(written[slab], 2, group.offset, total)
         rows.meta["finite"] = True
@@ -135,6 +136,6 @@ def _read_whole_window(node: Any, reads: dict[fx.Node, tuple[fx.Node, Group]]) -
 
 def is_finite(node: Any) -> bool:
     """Whether the padding of ``node`` is known to hold ordinary numbers, as a slab's does."""
-    return node.meta.get("finite", False) or (
-        is_op(node, aten._to_copy) and is_finite(node.args[0])
-    )
+    if is_op(node, aten._to_copy, gaudi.dequantize):
+        return is_finite(node.args[0])
+    return node.meta.get("finite", False) or is_op(node, gaudi.quantize)

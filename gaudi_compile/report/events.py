@@ -11,6 +11,8 @@ from typing import Any
 from gaudi_compile.errors import GaudiCompileWarning
 from gaudi_compile.report.text import render
 
+_HPU_GRAPH_EVENTS = ("captured", "captured_for_further_caches", "replayed", "dropped")
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -30,6 +32,7 @@ class GraphReport:
     refusals: list[Refusal] = field(default_factory=list)
     bucketed: bool = False
     graph_break: str | None = None
+    high_precision: list[Refusal] = field(default_factory=list)  # what fp8 left out, and why
 
 
 class Report:
@@ -40,6 +43,9 @@ class Report:
         self._reused: list[GraphReport] = []
         self._programs = 0
         self._warnings: list[str] = []
+        self._buckets: dict[str, list[int]] = {}  # calls, real entries, all entries
+        self._hpu_graphs = dict.fromkeys(_HPU_GRAPH_EVENTS, 0)
+        self._failed_checks: dict[str, str] = {}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that JSON can hold; docs/usage.md lists the keys."""
@@ -47,6 +53,12 @@ class Report:
             "graphs": [asdict(graph) for graph in self._graphs],
             "reused_graphs": [asdict(graph) for graph in self._reused],
             "programs": self._programs,
+            "buckets": {
+                name: {"calls": calls, "padding": round(1 - real / padded, 4)}
+                for name, (calls, real, padded) in self._buckets.items()
+            },
+            "hpu_graphs": dict(self._hpu_graphs),
+            "failed_self_checks": dict(self._failed_checks),
             "warnings": list(self._warnings),
         }
 
@@ -84,6 +96,22 @@ def graph_ran(graph: GraphReport) -> None:
 def program_built() -> None:
     for report in _open:
         report._programs += 1
+
+
+def bucket_ran(name: str, real: int, padded: int) -> None:
+    for report in _open:
+        calls, all_real, all_padded = report._buckets.get(name, (0, 0, 0))
+        report._buckets[name] = [calls + 1, all_real + real, all_padded + padded]
+
+
+def count_hpu_graph(event: str) -> None:
+    for report in _open:
+        report._hpu_graphs[event] += 1
+
+
+def self_check_failed(kernel: str, fault: str) -> None:
+    for report in _open:
+        report._failed_checks[kernel] = fault
 
 
 def warn_once(message: str, key: str | None = None) -> None:

@@ -18,14 +18,19 @@ def render(report: dict[str, Any]) -> str:
             notes.append("captured earlier")
         fused = ", ".join(f"{count} {name}" for name, count in graph["rewrites"].items())
         lines.append(f"graph {number} ({', '.join(notes)}): {fused or 'nothing fused'}")
-        lines += [f"  {line}" for line in _refusals(graph["refusals"])]
+        lines += [f"  {line}" for line in _refusals(graph["refusals"], "refused")]
+        lines += [f"  {line}" for line in _refusals(graph["high_precision"], "not in fp8:")]
         if graph["graph_break"]:
             lines.append(f"  ends at a graph break: {graph['graph_break']}")
+    for name, use in report["buckets"].items():
+        lines.append(f"bucket {name}: {_count(use['calls'], 'call')}, {use['padding']:.0%} padding")
+    if counts := [f"{n} {what.replace('_', ' ')}" for what, n in report["hpu_graphs"].items() if n]:
+        lines.append(f"HPU graphs: {', '.join(counts)}")
     lines += [f"warning: {message}" for message in report["warnings"]]
     return "\n".join(lines)
 
 
-def _refusals(refusals: list[dict[str, str]]) -> list[str]:
+def _refusals(refusals: list[dict[str, str]], verb: str) -> list[str]:
     """One line for a refusal that repeats from layer to layer."""
     folded = [re.sub(r"\.\d+(?=\.|$)", ".*", refusal["module"]) for refusal in refusals]
     keys = [(r["pattern"], module, r["reason"]) for r, module in zip(refusals, folded, strict=True)]
@@ -33,7 +38,7 @@ def _refusals(refusals: list[dict[str, str]]) -> list[str]:
     for key, count in Counter(keys).items():
         first = refusals[keys.index(key)]
         place = f"{key[1]} ({count} times)" if count > 1 else first["module"] or first["source"]
-        lines.append(f"refused {first['pattern']} at {place or 'the top level'}: {first['reason']}")
+        lines.append(f"{verb} {first['pattern']} at {place or 'the top level'}: {first['reason']}")
     return lines
 
 

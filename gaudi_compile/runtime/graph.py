@@ -15,6 +15,7 @@ from gaudi_compile.ir.results import Captured
 from gaudi_compile.options import Options
 from gaudi_compile.passes.capture import capture
 from gaudi_compile.report import GraphReport, Refusal, events
+from gaudi_compile.runtime import verify
 from gaudi_compile.runtime.plan import Plan
 from gaudi_compile.targets import target_for
 
@@ -80,7 +81,12 @@ class CompiledGraph:
             return self._run_new_plan(variant, args, values)
         if torch.is_grad_enabled() or autocast.is_on():  # both are already part of the graph
             with torch.no_grad(), autocast.off():
-                return plan(args, values)
+                return self._run_plan(plan, args, values)
+        return self._run_plan(plan, args, values)
+
+    def _run_plan(self, plan: Plan, args: Sequence[Any], values: list[int]) -> Any:
+        if self.options.verify:
+            return verify.call_and_compare(plan, self.module, args, values)
         return plan(args, values)
 
     def _capture(self, floats: tuple[str, ...], args: Sequence[Any]) -> _Variant:
@@ -106,15 +112,18 @@ class CompiledGraph:
     def _run_new_plan(self, variant: _Variant, args: Sequence[Any], values: list[int]) -> Any:
         if len(variant.plans) >= (MOST_PLANS if variant.can_be_padded else MOST_EXACT_PLANS):
             raise Unsupported(f"it already has plans for {len(variant.plans)} other sets of sizes")
-        with tracing.compiling():
-            exact_sizes = not variant.can_be_padded
-            plan = Plan(variant.captured, values, self.options, self.target, exact_sizes)
-        self.report.rewrites = plan.report.rewrites
-        for refusal in plan.report.refusals:
+        exact_sizes = not variant.can_be_padded
+        found = GraphReport(bucketed=not exact_sizes, graph_break=self.report.graph_break)
+        with tracing.compiling(), torch.no_grad(), autocast.off():
+            plan = Plan(
+                variant.captured, args, values, self.options, self.target, found, exact_sizes
+            )
+        self.report.rewrites, self.report.high_precision = found.rewrites, found.high_precision
+        for refusal in found.refusals:
             self._note(refusal, f"{refusal.pattern} is not fused")
         try:
             with torch.no_grad(), autocast.off():
-                results = plan(args, values)
+                results = self._run_plan(plan, args, values)
         except Unsupported as reason:
             if exact_sizes:
                 raise

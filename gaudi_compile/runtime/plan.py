@@ -2,167 +2,169 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from gaudi_compile.compat import tracing
-from gaudi_compile.ir import Size, outputs, shape
+from gaudi_compile.ir import Size, shape
 from gaudi_compile.ir.nodes import sizes_in
-from gaudi_compile.ir.results import Captured, Output, Result, Value, View
+from gaudi_compile.ir.results import Captured
 from gaudi_compile.ir.spec import evaluator, is_symbolic
 from gaudi_compile.ops import gaudi
 from gaudi_compile.options import Options
 from gaudi_compile.passes.pad import Axes, pad
 from gaudi_compile.passes.pipeline import rewrite
+from gaudi_compile.passes.slabs import Group
 from gaudi_compile.passes.unify import Equalities
-from gaudi_compile.report import GraphReport
-from gaudi_compile.runtime import results
+from gaudi_compile.report import GraphReport, events
+from gaudi_compile.runtime import fp8, hpu_graphs, results, verify, warmed
 from gaudi_compile.runtime.buckets import batch_ladder, length_ladder
 from gaudi_compile.runtime.extents import visible_columns
-from gaudi_compile.runtime.program import Program, program_for
+from gaudi_compile.runtime.program import program_for
+from gaudi_compile.runtime.signature import Shapes, Signature
 from gaudi_compile.runtime.sizes import Formulas, Values
 from gaudi_compile.runtime.slabs import Lengths, OpenSlabs
 from gaudi_compile.targets import Target
 
+MOST_BUCKETS = 1024  # programs that one plan keeps; past it the oldest goes
+
 
 @dataclass(frozen=True)
 class _Bucket:
-    program: Program
+    name: str
+    run: Callable[[list[Tensor]], list[Tensor]]
     true_sizes: Any  # from the symbols' values to the program's last input
-    input_shapes: list[list[int]]
-    output_factors: list[list[list[int]]]
+    shapes: Shapes
 
 
 class Plan:
     def __init__(
         self,
         captured: Captured,
+        args: Sequence[Any],
         symbol_values: Sequence[int],
         options: Options,
         target: Target,
+        report: GraphReport,
         exact_sizes: bool = False,
     ) -> None:
-        self.captured, self.options, self.target = captured, options, target
-        self.exact_sizes = exact_sizes
-        self.report = GraphReport()
+        self.captured, self.options, self.target, self.report = captured, options, target, report
         self._lengths, self._batches = length_ladder(options), batch_ladder(options)
+        self.stages: dict[str, fx.Graph] = {}  # after each pass, if anything will read them
 
         symbols = list(captured.symbols)
         equal = Equalities(dict(zip(symbols, symbol_values, strict=True)))
         if exact_sizes:
             equal.pin(symbols)
-        self.rewritten = rewrite(captured, equal, self._lengths(1), self.report)
+        args = [*args, *captured.constants]
+        self.rewritten = rewrite(
+            captured, args, equal, options, self._lengths(1), target.chip, report, self._keep_stage
+        )
         self._differences = evaluator(symbols, [old - new for old, new in equal.pairs])
 
         graph, groups, extents = self.rewritten.graph, self.rewritten.groups, self.rewritten.extents
         exact = [group.capacity for group in groups] + [extent.symbol for extent in extents]
         self._symbols = [*symbols, *exact, *(g.offset for g in groups if is_symbolic(g.offset))]
         self.axes = Axes(graph, exact)
+        inputs = captured.graph.find_nodes(op="placeholder")
+        batches = (equal.resolve(shape(node)[0]) for node in inputs if len(shape(node)) > 1)
         self._batch_symbols = {
-            symbol
-            for node in captured.graph.find_nodes(op="placeholder")
-            if len(shape(node)) > 1 and is_symbolic(first := equal.resolve(shape(node)[0]))
-            for symbol in first.free_symbols
+            s for size in filter(is_symbolic, batches) for s in size.free_symbols
         }
         self._ladders = [self._ladder(atom) for atom in self.axes.atoms]
         self._atoms = evaluator(self._symbols, self.axes.atoms)
         self._before = Formulas(symbols, self._sizes_known_before())
+        self._signature = Signature(captured, self.rewritten, self.axes)
         self._buckets: dict[tuple[int, ...], _Bucket] = {}
-        self._read_signature(graph)
 
-    def _ladder(self, size: Size) -> Any:
+        attentions = graph.find_nodes(op="call_function", target=gaudi.attention.default)
+        self.is_decode = any(shape(node)[2] == 1 for node in attentions)
+        self._graphs = hpu_graphs.mode(options, target)
+        # Dynamo keeps a graph after its model is gone, so one weight stands for each model.
+        self._a_weight = next((n.meta["input"] for n in inputs if n.meta["is_weight"]), None)
+        self._models: set[int] = set()
+
+    def _keep_stage(self, name: str, graph: fx.Graph) -> None:
+        if self.options.verify or self.options.dump_dir:
+            copy = self.stages[name] = fx.Graph()
+            copy.output(copy.graph_copy(graph, {}))
+
+    def _ladder(self, size: Size) -> Callable[[int], int]:
         if not self.axes.is_padded(size):
             return int
         return self._batches if size.free_symbols <= self._batch_symbols else self._lengths
 
     def _sizes_known_before(self) -> Iterator[Size]:
         for group in self.rewritten.groups:
-            yield from (group.past, group.total, group.dropped, *self.axes.factors(group.batch))
-            yield group.batch
+            yield from (group.batch, group.past, group.total, group.dropped)
+            yield from self.axes.factors(group.batch)
         for extent in self.rewritten.extents:
             yield extent.limit
             yield from (size for node in extent.probe.nodes for size in sizes_in(node))
         for result in self.captured.results:
-            yield from _sizes_in_result(result)
-
-    def _read_signature(self, graph: fx.Graph) -> None:
-        """Where each of the program's inputs comes from, and where each output goes."""
-        placeholders = graph.find_nodes(op="placeholder")
-        caches = [cache for group in self.rewritten.groups for cache in group.caches]
-        slabs = {cache.slab: index - len(caches) for index, cache in enumerate(caches)}
-        self._sources = [slabs[n] if n in slabs else n.meta["input"] for n in placeholders]
-        self._placed = [
-            (position, node)
-            for position, node in enumerate(placeholders)
-            if node not in slabs and not node.meta["is_weight"]
-        ]
-        self._written = [
-            p for p, node in self._placed if node.meta["input"] in self.captured.writes
-        ]
-        self._outputs = [(index, node) for index, node in enumerate(outputs(graph)) if node]
-        self._output_count = len(outputs(graph))
-        computed = {index for index, _ in self._outputs}
-        self._orders = {
-            result.index: result.order
-            for result in map(_base_result, self.captured.results)
-            if isinstance(result, Output) and result.order and result.index in computed
-        }
+            yield from results.sizes_in_result(result)
 
     def holds_for(self, symbol_values: Sequence[int]) -> bool:
         return not any(self._differences(*symbol_values))
 
     def __call__(self, args: Sequence[Any], symbol_values: Sequence[int]) -> list[Any]:
         """Raises ``Unsupported``, before anything has run, if the graph cannot be padded."""
-        groups, known = self.rewritten.groups, self._before(symbol_values)
-        args = [*args, *self.captured.constants]
-        opened = [self._open(group, args, known) for group in groups]
+        if self._a_weight is not None and id(args[self._a_weight]) not in self._models:
+            self._watch(args[self._a_weight])
+        args, known = [*args, *self.captured.constants], self._before(symbol_values)
+        fp8.add_arguments(self.rewritten.fp8, args, self.is_decode)
+        opened = [self._open(group, args, known) for group in self.rewritten.groups]
         values = [
             *symbol_values,
-            *(slabs.capacity for slabs in opened),
+            *[slabs.capacity for slabs in opened],
             *self._extents(args, known),
         ]
         values += [slabs.offset for slabs in opened if is_symbolic(slabs.group.offset)]
         atoms = self._atoms(*values)
         key = tuple([ladder(size) for ladder, size in zip(self._ladders, atoms, strict=True)])
-        bucket = self._buckets.get(key) or self._build(key)
+        bucket = self._buckets.get(key) or self._build(key, args)
+        events.bucket_ran(bucket.name, math.prod(atoms), math.prod(key))
 
         for slabs in opened:
             args += slabs.slabs
-        inputs = [args[source] for source in self._sources]
-        for (position, _), sizes in zip(self._placed, bucket.input_shapes, strict=True):
-            inputs[position] = results.padded(inputs[position], sizes)
+        inputs = self._signature.inputs(args, bucket.shapes)
         true_sizes = bucket.true_sizes(*values)
         inputs.append(torch.tensor(true_sizes, dtype=torch.int64, device=self.target.device))
-        computed = bucket.program(inputs)
-        for position in self._written:
-            if inputs[position] is not args[self._sources[position]]:  # it was not contiguous
-                args[self._sources[position]].copy_(inputs[position])
+        computed = bucket.run(inputs)
+        self._signature.store_writes(args, inputs)
 
         true = Values(zip(self.axes.atoms, atoms, strict=True))
-        tensors: list[Any] = [None] * self._output_count
-        for (index, node), tensor, physical in zip(
-            self._outputs, computed, bucket.output_factors, strict=True
-        ):
-            tensors[index] = results.unpadded(tensor, self._factors(node, true), physical)
-        for index, order in self._orders.items():
-            tensors[index] = results.with_stride_order(tensors[index], order)
+        tensors = self._signature.outputs(computed, bucket.shapes, true)
         for slabs in opened:
             for cache, view in zip(slabs.group.caches, slabs.close(), strict=True):
                 tensors[cache.output] = view
+        fp8.finish(self.rewritten.fp8, args, tensors, self.options)
         return results.assemble(self.captured.results, args, tensors, known)
 
-    def _open(self, group: Any, args: Sequence[Any], known: Values) -> OpenSlabs:
-        lengths = Lengths(
-            *(known[s] for s in (group.batch, group.past, group.total, group.dropped))
-        )
-        batch = 1
-        for factor in self.axes.factors(group.batch):
-            batch *= self._ladder(factor)(known[factor])
-        return OpenSlabs(group, args, lengths, batch, self._lengths, self.options.max_length)
+    def _watch(self, weight: Tensor) -> None:
+        """Free the programs when the last model that ran them is deleted."""
+        models, buckets, key = self._models, self._buckets, id(weight)
+        models.add(key)
+
+        def forget() -> None:
+            models.discard(key)
+            if not models:
+                buckets.clear()
+
+        weakref.finalize(weight, forget).atexit = False
+
+    def _open(self, group: Group, args: Sequence[Any], known: Values) -> OpenSlabs:
+        sizes = (group.batch, group.past, group.total, group.dropped)
+        lengths = Lengths(*[known[size] for size in sizes])
+        batch = math.prod(self._ladder(f)(known[f]) for f in self.axes.factors(group.batch))
+        max_length, pooled = self.options.max_length, bool(self._graphs)
+        return OpenSlabs(group, args, lengths, batch, self._lengths, max_length, pooled)
 
     def _extents(self, args: Sequence[Any], known: Values) -> list[int]:
         extents = self.rewritten.extents
@@ -172,40 +174,36 @@ class Plan:
         limits = [self._ladder(extent.limit)(known[extent.limit]) for extent in extents]
         return [min(self._lengths(n), limit) for n, limit in zip(columns, limits, strict=True)]
 
-    def _factors(self, node: fx.Node, sizes: Values) -> list[list[int]]:
-        return [[sizes[factor] for factor in self.axes.factors(size)] for size in shape(node)]
+    def _name(self, key: tuple[int, ...]) -> str:
+        """Such as "decode: batch 4, length 128, cache 128"."""
+        kinds = {id(self._batches): "batch", id(self._lengths): "length", id(int): "cache"}
+        parts = [f"{kinds[id(ladder)]} {n}" for ladder, n in zip(self._ladders, key, strict=True)]
+        sizes = ", ".join(sorted(dict.fromkeys(parts), key=lambda part: "blc".index(part[0])))
+        return f"{'decode' if self.is_decode else 'forward'}: {sizes or 'fixed sizes'}"
 
-    def _build(self, key: tuple[int, ...]) -> _Bucket:
+    def _build(self, key: tuple[int, ...], args: Sequence[Any]) -> _Bucket:
         with tracing.compiling():
-            if key not in self._buckets:
-                sizes = Values(zip(self.axes.atoms, key, strict=True))
-                padded = pad(self.rewritten.graph, self.axes, sizes, self.target.device)
-                by_layer = self.options.regional
-                if by_layer is None:
-                    by_layer = self.target.prefers_layers(self._is_decode())
-                self._buckets[key] = _Bucket(
-                    program_for(padded.graph, self.target, by_layer),
-                    evaluator(self._symbols, padded.values),
-                    [
-                        [torch.Size(f).numel() for f in self._factors(n, sizes)]
-                        for _, n in self._placed
-                    ],
-                    [self._factors(node, sizes) for _, node in self._outputs],
-                )
-        return self._buckets[key]
+            if key in self._buckets:  # another thread was first
+                return self._buckets[key]
+            name, sizes = self._name(key), Values(zip(self.axes.atoms, key, strict=True))
+            warmed.note_miss(name, None if self._a_weight is None else args[self._a_weight])
+            padded = pad(self.rewritten.graph, self.axes, sizes, self.target.device)
+            by_layer = self.options.regional
+            if by_layer is None:
+                by_layer = self.target.prefers_layers(self.is_decode)
+            run: Any = program_for(padded.graph, self.target, by_layer)
+            if self._graphs is True or (self._graphs and self.is_decode):
+                run = hpu_graphs.Replayed(run, name, self._signature, self.options.max_graphs)
+            if self.options.verify:
+                run = verify.with_checked_ops(run, padded.graph, self.target)
+            if self.options.dump_dir:
+                from gaudi_compile.report import dump
 
-    def _is_decode(self) -> bool:
-        nodes = self.rewritten.graph.find_nodes(op="call_function", target=gaudi.attention.default)
-        return any(shape(node)[2] == 1 for node in nodes)
-
-
-def _base_result(result: Result) -> Result:
-    return _base_result(result.base) if isinstance(result, View) else result
-
-
-def _sizes_in_result(result: Result) -> list[Any]:
-    found: list[Any] = []
-    if isinstance(result, View):
-        fx.node.map_aggregate((result.args, result.kwargs), found.append)  # type: ignore[arg-type]
-        return found + _sizes_in_result(result.base)
-    return [result.value] if isinstance(result, Value) else []
+                dump.write(self, name, padded.graph)
+            if len(self._buckets) == MOST_BUCKETS:
+                del self._buckets[next(iter(self._buckets))]
+            true_sizes = evaluator(self._symbols, padded.values)
+            bucket = self._buckets[key] = _Bucket(
+                name, run, true_sizes, self._signature.shapes(sizes)
+            )
+            return bucket

@@ -39,7 +39,7 @@ def forget_programs() -> None:
     _regions.clear()
 
 
-def _compiled(region: Region, target: Target) -> _Compiled:
+def compiled_region(region: Region, target: Target) -> _Compiled:
     compiled = _regions.get((target, region.text))
     if compiled is None:
         compiled = _regions[target, region.text] = _Compiled(target.compile(region))
@@ -65,7 +65,7 @@ class Program:
             if slot >= len(placeholders) and slot not in self._results:
                 freed[index].append(slot)
         self._steps = [
-            (_compiled(region, target), [slots[node] for node in region.inputs], dead)
+            (compiled_region(region, target), [slots[node] for node in region.inputs], dead)
             for region, dead in zip(regions, freed, strict=True)
         ]
 

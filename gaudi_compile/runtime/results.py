@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from gaudi_compile.compat.tensors import untracked_views
 from gaudi_compile.ir import Size
-from gaudi_compile.ir.results import Input, Output, Result, Value
+from gaudi_compile.ir.results import Input, Output, Result, Value, View
 
 
 def padded(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -57,3 +57,11 @@ def with_stride_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     inverse = [order.index(axis) for axis in range(len(order))]
     with untracked_views():
         return tensor.permute(*order).contiguous().permute(*inverse)
+
+
+def sizes_in_result(result: Result) -> list[Any]:
+    found: list[Any] = []
+    if isinstance(result, View):
+        fx.node.map_aggregate((result.args, result.kwargs), found.append)
+        return found + sizes_in_result(result.base)
+    return [result.value] if isinstance(result, Value) else []

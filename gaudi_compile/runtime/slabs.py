@@ -17,10 +17,11 @@ from torch import Tensor
 from gaudi_compile.compat.tensors import untracked_views
 from gaudi_compile.ir import spec
 from gaudi_compile.passes.slabs import Group
+from gaudi_compile.runtime import pool
 from gaudi_compile.runtime.buckets import Ladder
 
 
-class _Tip(weakref.ref):  # type: ignore[type-arg]
+class _Tip(weakref.ref):
     """Says that a view ends at its slab's tip. It lives as long as the view, or until claimed."""
 
     __slots__ = ("key", "offset", "slab")
@@ -58,14 +59,16 @@ class OpenSlabs:
         batch_bucket: int,
         ladder: Ladder,
         max_length: int | None,
+        pooled: bool,
     ) -> None:
         self.group, self.sizes, self.batch_bucket, self.ladder = group, sizes, batch_bucket, ladder
         self.reserved = max_length + 1 if max_length and group.dropped == 0 else 0
         # A full window needs a spare row, or every step would have to move it to the front.
         self.capacity = self._capacity(sizes.total + bool(sizes.dropped and sizes.past))
-        self.offset = 0
+        self.offset, self.pooled = 0, pooled
+        self._leases: list[Tensor] = []
         pasts = [None if cache.past is None else args[cache.past] for cache in group.caches]
-        self.slabs = self._claim(pasts) or self._copy(pasts)
+        self.slabs = self._claim(pasts) or self._copy(pasts, pooled)
 
     def _capacity(self, rows: int) -> int:
         return self.ladder(max(rows, self.reserved))
@@ -85,16 +88,21 @@ class OpenSlabs:
         self.offset = offset
         return slabs
 
-    def _copy(self, sources: Sequence[Tensor | None]) -> list[Tensor]:
+    def _copy(self, sources: Sequence[Tensor | None], pooled: bool = False) -> list[Tensor]:
         slabs = []
         # A slab made in inference mode could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
             for cache, source in zip(self.group.caches, sources, strict=True):
                 like = spec(cache.slab)
                 sizes = (self.batch_bucket, like.shape[1], self.capacity, like.shape[3])
-                slabs.append(torch.zeros(sizes, dtype=like.dtype, device=like.device))
+                if pooled:
+                    slab, lease = pool.acquire(cache.number, like.like(sizes))
+                    self._leases.append(lease)
+                else:
+                    slab = torch.zeros(sizes, dtype=like.dtype, device=like.device)
+                slabs.append(slab)
                 if source is not None:
-                    slabs[-1][: source.shape[0], :, : source.shape[2]] = source
+                    slab[: source.shape[0], :, : source.shape[2]] = source
         return slabs
 
     def _views(self, start: int, length: int) -> list[Tensor]:
@@ -118,6 +126,8 @@ class OpenSlabs:
             self.capacity, start = wanted, 0
             self.slabs = self._copy(views)
             views = self._views(0, kept)
+            if self.pooled:  # the next step takes a slab from the pool, when this one is free again
+                return views
         for view, slab in zip(views, self.slabs, strict=True):
             tip = _tips[id(view)] = _Tip(view, _forget)
             tip.key, tip.slab, tip.offset = id(view), slab, start

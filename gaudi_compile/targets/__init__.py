@@ -25,6 +25,6 @@ def target_for(devices: Collection[torch.device], options: Options) -> Target:
             f'the "gaudi" backend runs on "hpu" and "cpu" tensors, and this call has some on '
             f'"{others[0]}"; move them, or use another backend'
         )
-    from gaudi_compile.targets.hpu import HpuTarget
+    from gaudi_compile.targets.hpu import hpu_target
 
-    return HpuTarget(cards[0], options.softmax_mode)
+    return hpu_target(cards[0], options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +24,14 @@ class Target(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def chip(self) -> str | None:
+        """Such as "gaudi2"; ``None`` where there is no card."""
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether this is a Gaudi in lazy mode, which has HPU graphs."""
+
     def prefers_layers(self, is_decode: bool) -> bool:
         """Whether to compile layer by layer, rather than the whole step as one."""
 
@@ -38,9 +46,11 @@ def input_specs(region: Region) -> list[Spec]:
     return [spec(node) if node.op == "placeholder" else spec(node).like() for node in region.inputs]
 
 
-def lower(region: Region, lowerings: Mapping[Any, Callable[..., Any]]) -> fx.GraphModule:
+def lower(
+    region: Region, lowerings: Mapping[Any, Any], plain: Collection[fx.Node] = ()
+) -> fx.GraphModule:
     """The region as a module of its own, with each op in ``lowerings`` replaced by what that
-    function does. A fused op becomes its plain body if it has no lowering, or one that returns
+    function does. A fused op becomes its plain body if it is in ``plain``, or has no lowering or one that returns
     ``NotImplemented``."""
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
@@ -48,7 +58,7 @@ def lower(region: Region, lowerings: Mapping[Any, Callable[..., Any]]) -> fx.Gra
         for node in region.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             result = NotImplemented
-            if node.target in lowerings:
+            if node.target in lowerings and node not in plain:
                 result = lowerings[node.target](*args, **kwargs)
             if result is NotImplemented:
                 result = BODIES.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]

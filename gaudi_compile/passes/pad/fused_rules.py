@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from gaudi_compile.ir import shape
+from gaudi_compile.ir import is_op, shape
 from gaudi_compile.ops import gaudi
 from gaudi_compile.ops.attention import causal_mask
+from gaudi_compile.passes.pad import index_rules  # noqa: F401  (its rule for index_copy_ is replaced)
 from gaudi_compile.passes.pad.context import RULES, Context, no_rule, rule
 from gaudi_compile.passes.slabs import is_finite
 
 
-@rule("rms_norm rope projections", gaudi)
+@rule("rms_norm rope projections fp8_projections", gaudi)
 def _per_row(c: Context, node: Any, a: dict[str, Any]) -> Any:
     if c.is_padded(a["x"], -1):
         raise no_rule(node, "along a padded axis")
@@ -26,28 +27,57 @@ def _append(c: Context, node: Any, a: dict[str, Any]) -> Any:
     return RULES[torch.ops.aten.cat](c, node, {"tensors": parts, "dim": 2})
 
 
-@rule("attention", gaudi)
+@rule("attention attention_peaks", gaudi)
 def _attention(c: Context, node: Any, a: dict[str, Any]) -> Any:
     """Padded keys are hidden, and finite too, since a weight of 0 does not cancel a NaN."""
     q, mask, causal, keys = c[a["q"]], c[a["mask"]], a["causal"], shape(a["k"])[2]
-    k, v = (c[x] if is_finite(x) else c.filled(x, 0, [2]) for x in (a["k"], a["v"]))
+    finite = {name: _finite(c, a[name]) for name in ("k", "v") if name in a}
     if causal:
         c.need_real_first(node, shape(a["q"])[2], keys)
     # With as many keys as queries, a causal mask already hides the padding from real queries.
     if c.axes.is_padded(keys) and not (causal and mask is None and keys == shape(a["q"])[2]):
         valid = c.valid(keys).reshape(1, 1, 1, -1)
         if causal:
-            valid, causal = valid & causal_mask(q.shape[2], k.shape[2], q.device), False
+            valid, causal = valid & causal_mask(q.shape[2], c.physical(keys), q.device), False
         if mask is None or mask.dtype == torch.bool:
             mask = valid if mask is None else mask & valid
         else:
             mask = torch.where(valid, mask, -torch.inf)
-    return c.run(node, k=k, v=v, mask=mask, causal=causal)
+    return c.run(node, mask=mask, causal=causal, **finite)
 
 
-@rule("moe", gaudi)
+def _finite(c: Context, node: Any) -> torch.Tensor:
+    return c[node] if is_finite(node) else c.filled(node, 0, [2])
+
+
+@rule("moe fp8_moe moe_peaks", gaudi)
 def _moe(c: Context, node: Any, a: dict[str, Any]) -> Any:
     """A padded token is sent to an expert that does not exist, and costs nothing."""
-    if c.is_padded(node, -1) or c.is_padded(a["gate_up"], 0):
+    if c.is_padded(a["x"], -1) or c.is_padded(a["gate_up"], 0):
         raise no_rule(node, "with padded weights")
     return c.run(node, ids=c.filled(a["ids"], shape(a["gate_up"])[0]))
+
+
+@rule("quantize", gaudi)
+def _quantize(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    """Padding is cleared before the cast: Intel confirms few ops on fp8 tensors."""
+    return c.run(node, x=c.filled(a["x"], 0))
+
+
+@rule("dequantize", gaudi)
+def _dequantize(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    return c.run(node)
+
+
+@rule("index_copy_")
+def _write_rows(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    """For the same reason, rows for an fp8 slab are cast after their padding is dealt with."""
+    cast = a["source"]
+    if not is_op(cast, gaudi.quantize):
+        return RULES[torch.ops.aten.index_copy](c, node, a)
+    index, rows = c.filled(a["index"], 0), c.filled(cast.args[0], 0, [0])
+    if c.is_padded(cast, 2):
+        valid = c.valid(shape(cast)[2])
+        index = torch.where(valid, index, index[:1])
+        rows = torch.where(valid.unsqueeze(1), rows, rows[:, :, :1])
+    return c.run(node, index=index, source=c.run(cast, x=rows))

@@ -26,6 +26,8 @@ _INDUCTOR_SETTINGS = {
 class CpuTarget:
     generates_code: bool
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    chip: None = None
+    is_lazy: bool = False
 
     def prefers_layers(self, is_decode: bool) -> bool:
         return True

@@ -41,24 +41,44 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return results if results is NotImplemented else results[0]
 
 
+def _fp8_projections(x: Tensor, weights: list[Tensor], biases: Any, *scaling: Any) -> Any:
+    if not _served(x, *biases) or not all(map(_streams, weights)):
+        return NotImplemented
+    joined = torch.ops.gaudi_cpu.linear(x, weights, biases, *scaling)
+    return joined.split([weight.shape[0] for weight in weights], -1)
+
+
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-    if not _served(q, k, v, None if mask is None or mask.dtype == torch.bool else mask):
+    if not _served(q, None if mask is None or mask.dtype == torch.bool else mask) or not k.numel():
         return NotImplemented
     return torch.ops.gaudi_cpu.attention(q, k, v, mask, *rest)
 
 
 def _moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> Any:
     activation = rest[2]
-    if not _served(x, weights, gate_up, down) or activation not in _ACTIVATIONS:
+    if not _served(x, weights) or activation not in _ACTIVATIONS:
         return NotImplemented
     if not (_streams(gate_up) and _streams(down)):
         return NotImplemented
     return torch.ops.gaudi_cpu.moe(x, ids, weights, gate_up, down, *rest)
 
 
+def _fp8_moe(*args: Any) -> Any:
+    *plain, gate_up_scale, down_scale, x_scale, hidden_scale, limit, block = args
+    if block:
+        return NotImplemented
+    per_channel = [
+        scale.reshape(*scale.shape[:1] or (1,), -1).expand(weight.shape[:2])
+        for scale, weight in zip((gate_up_scale, down_scale), plain[3:5], strict=True)
+    ]
+    return _moe(*plain, *per_channel, x_scale, hidden_scale, limit)
+
+
 LOWERINGS = {
     aten.linear.default: _linear,
     gaudi.projections.default: _projections,
+    gaudi.fp8_projections.default: _fp8_projections,
     gaudi.attention.default: _attention,
     gaudi.moe.default: _moe,
+    gaudi.fp8_moe.default: _fp8_moe,
 }

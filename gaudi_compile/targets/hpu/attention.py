@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gaudi_compile.ops.attention import causal_mask
+from gaudi_compile.targets.hpu import fp8
 from gaudi_compile.targets.hpu.small_ops import is_served
 
 # The kernel works in slices, and a slice that is all -inf breaks its softmax. Keys that are merely
@@ -26,21 +27,44 @@ def lower(
     causal: bool,
     softcap: float | None,
     sinks: Tensor | None,
+    fp8_scales: Tensor | None = None,
+    fp8_limit: float = 0.0,
 ) -> Any:
-    # The kernel has no soft cap, so the plain body spells that attention out inside the recipe.
-    if softcap is not None or not is_served(q) or max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
+    if not has_kernel(q, k, v, mask, scale, causal, softcap):
         return NotImplemented
-    k, v, mask, causal, sees_a_key = kernel_arguments(q, k, v, mask, causal, sinks)
-    mode = "none" if softmax_mode == "default" or q.dtype == torch.float32 else softmax_mode
-    q5, k, v, mask = grouped(q, k, v, mask)
-    result = torch.ops.hpu.sdpa_recomp_fwd(
-        q5, k, v, mask, 0.0, scale, causal, False, mode, None, "left"
-    )[0].reshape(*q.shape[:3], v.shape[-1])
+    mask_dtype = q.dtype if fp8_scales is None else torch.bfloat16
+    k, v, mask, causal, sees_a_key = kernel_arguments(q, k, v, mask, causal, sinks, mask_dtype)
+    rows, *others = grouped(q, k, v, mask)
+    if fp8_scales is None:
+        mode = "none" if softmax_mode == "default" or q.dtype == torch.float32 else softmax_mode
+        result = torch.ops.hpu.sdpa_recomp_fwd(
+            rows, *others, 0.0, scale, causal, False, mode, None, "left"
+        )[0]
+    else:
+        of_q, of_k, of_v, of_weights = fp8_scales.unbind()
+        result = torch.ops.hpu.fp8_sdpa_recomp_fwd.default(
+            fp8.quantize(rows, of_q, fp8_limit), *others, 0.0, scale, causal, False, "none",
+            of_q, of_k, of_v, of_weights.reciprocal(), None, of_weights, False, False, None, "left",
+        )[0].to(q.dtype)  # fmt: skip
+    result = result.reshape(*q.shape[:3], v.shape[-1])
     return result if sees_a_key is None else torch.where(sees_a_key, result, 0.0)
 
 
+def has_kernel(
+    q: Any, k: Any, v: Any, mask: Any, scale: Any, causal: Any, softcap: Any, *_: Any
+) -> bool:
+    """The kernel has no soft cap, so the plain body spells that attention out inside the recipe."""
+    return softcap is None and is_served(q) and max(q.shape[3], v.shape[3]) <= WIDEST_HEAD
+
+
 def kernel_arguments(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    sinks: Tensor | None,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor | None, bool, Tensor | None]:
     """k, v, mask and causal as the kernel takes them, and which queries see any key at all."""
     if mask is None and sinks is None:
@@ -52,17 +76,17 @@ def kernel_arguments(
     present = mask if mask.dtype == torch.bool else mask != -torch.inf
     if causal:  # the kernel's causal mode cannot be combined with a mask
         present = present & causal_mask(queries, keys, q.device)
-    bias = q.new_zeros(()) if mask.dtype == torch.bool else mask
-    if bias.dtype.itemsize > q.dtype.itemsize and sinks is None:
+    bias = q.new_zeros((), dtype=dtype) if mask.dtype == torch.bool else mask
+    if bias.dtype.itemsize > dtype.itemsize and sinks is None:
         # A softmax ignores a shift, and this one keeps the precision where the weight is.
         bias = bias - torch.where(present, bias, torch.finfo(bias.dtype).min).amax(-1, keepdim=True)
-    bias = torch.where(present, bias.clamp(min=UNLIKELY), ABSENT).to(q.dtype)
+    bias = torch.where(present, bias.clamp(min=UNLIKELY), ABSENT).to(dtype)
 
     if sinks is not None:
         # The kernel's own `sink` is reported to be ignored. One more key, of zeros, whose mask
         # column holds the sink and whose value is zero, is exactly the same.
         k, v = (torch.cat([x, x.new_zeros(*x.shape[:2], 1, x.shape[3])], 2) for x in (k, v))
-        column = sinks.to(q.dtype).reshape(1, heads, 1, 1).expand(batch, heads, queries, 1)
+        column = sinks.to(dtype).reshape(1, heads, 1, 1).expand(batch, heads, queries, 1)
         return k, v, torch.cat([bias.expand(batch, heads, queries, keys), column], 3), False, None
     # Intel tests masks with the full batch, and per head only with all queries.
     rows = queries if bias.shape[1] != 1 else bias.shape[2]

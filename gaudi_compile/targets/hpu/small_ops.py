@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 
-def is_served(x: Tensor) -> bool:
-    """Intel tests its fused ops in these two dtypes only."""
-    return x.device.type == "hpu" and x.dtype in (torch.float32, torch.bfloat16) and x.numel() > 0
+def is_served(x: Any) -> bool:
+    """Intel tests its fused ops in these two dtypes only. ``x`` is a tensor or a ``Spec``."""
+    return (
+        x.device.type == "hpu" and x.dtype in (torch.float32, torch.bfloat16) and 0 not in x.shape
+    )
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, round_first: bool) -> Any:

@@ -1,0 +1,110 @@
+"""Finds what fp8 can apply to, and asks the config whether it should."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from gaudi_compile.fp8.selection import Decision, Selector, part_name
+from gaudi_compile.ir import aten, is_op, origin
+from gaudi_compile.ops import gaudi
+from gaudi_compile.report import GraphReport, Refusal
+from gaudi_compile.report.events import warn_once
+
+# What optimum-habana calls a block of experts; users' lists name these.
+_EXPERT_TYPES = ("MixtralSparseMoeBlock", "GaudiMixtralSparseMoeBlock", "GaudiDeepseekV3MoE")
+_OTHER_PRODUCTS = (aten.matmul, aten.einsum, aten.conv1d, aten.conv2d, aten.conv3d)
+
+
+@dataclass
+class Sites:
+    """Nodes, each with the name that it has in configs and measurements."""
+
+    linears: dict[Any, str] = field(default_factory=dict)
+    attentions: dict[Any, str] = field(default_factory=dict)  # named by their block
+    caches: dict[Any, str] = field(default_factory=dict)
+    experts: dict[Any, str] = field(default_factory=dict)
+
+
+def stored_weight(node: Any) -> tuple[fx.Node, bool] | None:
+    """``(parameter, transposed)`` if ``node`` is a parameter, as it is or with in and out swapped."""
+    if is_op(node, aten.permute):
+        *leading, last, first = node.args[1]
+        is_swap = leading == sorted(leading) and last == first + 1 == len(leading) + 1
+        return (node.args[0], True) if is_swap and node.args[0].meta.get("is_weight") else None
+    return (node, False) if node.meta.get("is_weight") else None
+
+
+def keep_high_precision(report: GraphReport, kind: str, node: fx.Node, reason: str) -> None:
+    report.high_precision.append(Refusal(kind, origin(node).module, reason, origin(node).source))
+
+
+def find_sites(graph: fx.Graph, selector: Selector, report: GraphReport) -> Sites:
+    sites, caches_seen = Sites(), Counter[str]()
+
+    def consider(kind: str, found: dict[Any, str], node: Any, name: str, *tests: Decision) -> None:
+        failed = [test for test in tests if not test]
+        if failed:
+            keep_high_precision(report, kind, node, str(failed[0].reason))
+        else:
+            found[node] = name
+
+    for node in graph.nodes:
+        name, kind = origin(node).module, origin(node).module_type
+        if is_op(node, aten.linear):
+            consider(
+                "linear", sites.linears, node, name, selector.module(name, kind), _is_layer(node)
+            )
+        elif is_op(node, gaudi.attention):
+            tests = selector.attention(name), _has_fp8_kernel(node)
+            consider("attention", sites.attentions, node, name, *tests)
+        elif is_op(node, gaudi.kv_append):
+            part = ("k_cache", "v_cache")[caches_seen[name] % 2]  # keys are appended first
+            caches_seen[name] += 1
+            consider("kv", sites.caches, node, part_name(name, part), selector.part(name, part))
+        elif is_op(node, gaudi.moe):
+            tests = selector.module(name, (kind, *_EXPERT_TYPES)), _are_stored(*node.args[3:5])
+            consider("moe", sites.experts, node, name, *tests)
+        elif is_op(node, *_OTHER_PRODUCTS):
+            reason = "It is not part of a linear layer, fused attention or fused experts."
+            keep_high_precision(report, "matmul", node, reason)
+        elif is_op(node, aten.index_copy) and node.args[0].op == "placeholder":
+            selector.part(name, "k_cache"), selector.part(name, "v_cache")
+            keep_high_precision(report, "kv", node, "The caller allocated this cache.")
+    if report.graph_break is None and (unmatched := selector.unmatched()):
+        warn_once(f"in the fp8 config, nothing in the model matches the {', '.join(unmatched)}")
+    return sites
+
+
+def _are_stored(*weights: Any) -> Decision:
+    if all(map(stored_weight, weights)):
+        return Decision()
+    return Decision("Its weight is computed in the graph, and is not a parameter.")
+
+
+def _is_layer(node: Any) -> Decision:
+    """Routers multiply by a parameter too, but an error there changes which experts run."""
+    users = list(node.users)
+    for _ in range(_ROUTER_DEPTH):
+        if any(is_op(user, aten.topk) for user in users):
+            return Decision("It is a router, where rounding would change the choice of experts.")
+        passed = (user for user in users if not is_op(user, aten.linear, gaudi.rms_norm, gaudi.moe))
+        users = list({later for user in passed for later in user.users})
+    return _are_stored(node.args[1])
+
+
+_ROUTER_DEPTH = 6
+
+
+def _has_fp8_kernel(node: Any) -> Decision:
+    _, k, v, _, _, _, softcap, *_ = node.args
+    if softcap is not None:
+        return Decision("It has a soft cap, which Gaudi's fp8 attention lacks.")
+    if k is v:
+        return Decision(
+            "It reads a latent cache through absorbed projections, with no measured range."
+        )
+    return Decision()

@@ -1,0 +1,29 @@
+"""The fp8 work around a program: extra arguments before it; wrapping and measuring after it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gaudi_compile.fp8 import observers, weights
+from gaudi_compile.fp8.tensor import Fp8Tensor
+from gaudi_compile.options import Options
+from gaudi_compile.passes.fp8 import Fp8Plan
+
+
+def add_arguments(plan: Fp8Plan, args: list[Any], is_decode: bool) -> None:
+    if plan.weights and not is_decode:
+        weights.forget_changed(plan.weights, args)
+    for provider in plan.providers:
+        args += provider(args)
+
+
+def finish(plan: Fp8Plan, args: list[Any], tensors: list[Any], options: Options) -> None:
+    for index, (scale, dtype, limit) in plan.caches.items():
+        tensors[index] = Fp8Tensor(tensors[index], scale, dtype, fp8_max=limit)
+    if plan.observed and options.quant_config:
+        found = [(slot, tensors[index]) for index, slot in plan.observed.items()]
+        for slot, peak in [*found, *plan.weight_peaks.items()]:
+            observers.observe(options.quant_config, *slot, peak)
+    if options.release_weights:
+        for weight in plan.releasable:
+            weight.release(args)

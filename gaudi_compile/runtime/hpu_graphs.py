@@ -1,0 +1,124 @@
+"""Captures a program in an ``HPUGraph`` and replays it. Gaudi has these in lazy mode only.
+
+A replay reruns recorded ops on recorded addresses. So inputs that vary are copied to fixed
+buffers, results are copied out, and a capture is keyed by the addresses of everything else:
+weights, slabs and caches that the caller allocated.
+"""
+
+from __future__ import annotations
+
+import importlib
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_compile.compat.tensors import storage_users
+from gaudi_compile.errors import ConfigError
+from gaudi_compile.options import Options
+from gaudi_compile.report import events
+from gaudi_compile.runtime import pool
+from gaudi_compile.runtime.program import Program
+from gaudi_compile.runtime.signature import Signature
+from gaudi_compile.targets import Target
+
+# One capture at a time, and one replay: a capture's buffers are shared by all who use it.
+_lock = threading.RLock()
+_captures: OrderedDict[tuple[Program, tuple[int, ...]], _Capture] = OrderedDict()  # oldest first
+
+
+def mode(options: Options, target: Target) -> bool | str:
+    """``True``, ``False`` or ``"decode"``."""
+    if options.hpu_graphs is None:
+        return target.is_lazy
+    if options.hpu_graphs and not target.is_lazy:
+        where = "the CPU" if target.chip is None else "Gaudi's default mode (PT_HPU_LAZY_MODE=0)"
+        raise ConfigError(
+            f"hpu_graphs={options.hpu_graphs!r} needs a Gaudi in lazy mode, and this is {where}. In "
+            "the default mode each step is compiled into a recipe, which does the same job: leave "
+            "the option out. For HPU graphs, set PT_HPU_LAZY_MODE=1 before torch is imported"
+        )
+    return options.hpu_graphs
+
+
+def forget_captures() -> None:
+    for key in list(_captures):
+        _drop(key)
+
+
+def _drop(key: Any) -> None:
+    with _lock:
+        if (capture := _captures.pop(key, None)) is not None:
+            capture.close()
+
+
+class _Capture:
+    def __init__(self, program: Program, inputs: Sequence[Tensor], signature: Signature) -> None:
+        hpu = importlib.import_module("habana_frameworks.torch.hpu")
+        self.slabs = [inputs[position] for position in signature.slabs]
+        self.watchers: list[Any] = []
+        before = list(map(storage_users, self.slabs))
+        # Outside inference mode, so that a call from either mode can refresh the buffers.
+        with torch.inference_mode(False), torch.no_grad():
+            self.buffers = [inputs[position].clone() for position in signature.varying]
+        # Aliases: a recording of the weights themselves would keep a deleted model alive.
+        recorded = [tensor.detach() for tensor in inputs]
+        for position, buffer in zip(signature.varying, self.buffers, strict=True):
+            recorded[position] = buffer
+        self.graph = hpu.HPUGraph()
+        with hpu.graph(self.graph):
+            self.outputs = program(recorded)
+        self.recorded = recorded
+        self.held = {id(s): storage_users(s) - n for s, n in zip(self.slabs, before, strict=True)}
+        pool.held_by_graphs.update(self.held)
+
+    def close(self) -> None:
+        for watcher in self.watchers:
+            watcher.detach()
+        self.graph.reset()
+        self.recorded = self.outputs = []
+        pool.held_by_graphs.subtract(self.held)
+        for slab in self.held:
+            if not pool.held_by_graphs[slab]:
+                del pool.held_by_graphs[slab]
+
+
+class Replayed:
+    def __init__(self, program: Program, name: str, signature: Signature, most: int) -> None:
+        self.program, self.name, self.signature, self.most = program, name, signature, most
+        self._fixed = [p for p in range(signature.varying[-1]) if p not in signature.varying]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        key = (self.program, tuple([inputs[position].data_ptr() for position in self._fixed]))
+        with _lock:
+            capture = _captures.get(key)
+            if capture is None:
+                capture = self._capture(key, inputs)  # which also runs it
+            else:
+                _captures.move_to_end(key)
+                for position, buffer in zip(self.signature.varying, capture.buffers, strict=True):
+                    buffer.copy_(inputs[position])
+                capture.graph.replay()
+                events.count_hpu_graph("replayed")
+            return [output.clone() for output in capture.outputs]
+
+    def _capture(self, key: Any, inputs: Sequence[Tensor]) -> _Capture:
+        while len(_captures) >= self.most:
+            _drop(next(iter(_captures)))
+            events.count_hpu_graph("dropped")
+            events.warn_once(
+                f"more than max_graphs={self.most} HPU graphs are needed, so the least recently "
+                "used is dropped and will be captured again"
+            )
+        events.count_hpu_graph("captured")
+        if any(program is self.program for program, _ in _captures):
+            events.count_hpu_graph("captured_for_further_caches")
+        capture = _captures[key] = _Capture(self.program, inputs, self.signature)
+        for position in set(self._fixed) - set(self.signature.slabs):
+            capture.watchers.append(weakref.finalize(inputs[position], _drop, key))
+            capture.watchers[-1].atexit = False
+        return capture

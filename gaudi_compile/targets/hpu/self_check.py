@@ -1,0 +1,111 @@
+"""Tries each kernel once on the user's device, the way it will really run, against the plain body.
+
+The lowerings were written from Intel's sources and not on a card, and Intel's releases differ. So
+here, and only here, any exception is an answer rather than a bug: it is recorded and reported.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gaudi_compile.errors import GaudiCompileError
+from gaudi_compile.ir import Spec
+from gaudi_compile.ops import BODIES
+from gaudi_compile.targets.compare import disagreement
+from gaudi_compile.targets.hpu.variants import Variant, example
+
+# Compiles a function of tensors with these specs as the target compiles a region.
+Runner = Callable[[Callable[..., Any], list[Spec]], Callable[..., Any]]
+
+# How many leading arguments we pass. An op that requires more has changed since we read it.
+_PASSED = {
+    "rms_norm": 3,
+    "rotary_pos_embedding": 6,
+    "sdpa_recomp_fwd": 11,
+    "fp8_sdpa_recomp_fwd": 19,
+    "cast_to_fp8_v2": 5,
+    "cast_from_fp8": 3,
+    "fp8_gemm_v2": 10,
+}
+
+results: dict[tuple[Any, ...], str | None] = {}  # a fault, or None, for each thing checked
+
+
+def _schema_fault(kernel: str) -> str | None:
+    name, _, overload = kernel.partition(".")
+    op = getattr(getattr(torch.ops.hpu, name, None), overload or "default", None)
+    if op is None:
+        return "the installed Gaudi software does not have it"
+    arguments = op._schema.arguments
+    required = sum(not argument.has_default_value() for argument in arguments)
+    if name in _PASSED and not required <= _PASSED[name] <= len(arguments):
+        return f"its schema has changed to {op._schema}"
+    return None
+
+
+def attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
+    """``(result, None)``, or ``(None, what Intel's software raised)``."""
+    try:
+        return action(), None
+    except GaudiCompileError:
+        raise
+    except Exception as error:  # noqa: BLE001
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        return None, f"it raised {type(error).__name__}: {first_line}"
+
+
+def kernel_fault(
+    variant: Variant, lowering: Callable[..., Any], run: Runner, device: torch.device
+) -> str | None:
+    if fault := _schema_fault(variant.kernel):
+        return fault
+    args, tensors = example(variant), []  # type: ignore[var-annotated]
+    fx.node.map_aggregate(
+        args, lambda arg: tensors.append(arg) if isinstance(arg, Tensor) else None
+    )
+
+    def call(function: Callable[..., Any], *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = iter(inputs)
+        placed: Any = fx.node.map_aggregate(
+            args, lambda a: next(given) if isinstance(a, Tensor) else a
+        )
+        result = function(*placed)
+        return tuple(result) if isinstance(result, list) else (result,)
+
+    def on_device() -> list[Tensor]:
+        moved = [tensor.to(device) for tensor in tensors]
+        compiled = run(functools.partial(call, lowering), list(map(Spec.of, moved)))
+        return [result.cpu() for result in compiled(*moved)]
+
+    ours, fault = attempt(on_device)
+    if fault:
+        return fault
+    for result, expected in zip(ours, call(BODIES[variant.op], *tensors), strict=True):
+        if detail := disagreement(result, expected, coarse=variant.is_fp8):
+            return f"it disagrees with plain PyTorch: {detail}"
+    return None
+
+
+def backend_fault(run: Runner, device: torch.device) -> str | None:
+    """Whether a compiled graph runs at all, and writes to a cache in place."""
+
+    def write(cache: Tensor, index: Tensor, rows: Tensor) -> tuple[Tensor]:
+        return (cache.index_copy_(0, index, rows * 3).sum(1),)
+
+    def inputs() -> list[Tensor]:
+        return [torch.ones(4, 8), torch.tensor([2]), torch.full((1, 8), 5.0)]
+
+    def on_device() -> Tensor:
+        moved = [tensor.to(device) for tensor in inputs()]
+        (sums,) = run(write, list(map(Spec.of, moved)))(*moved)
+        return torch.stack([sums, moved[0].sum(1)]).cpu()
+
+    ours, fault = attempt(on_device)
+    if not fault and (detail := disagreement(ours, write(*inputs())[0].expand(2, 4))):
+        return f"it does not write to its inputs in place: {detail}"
+    return fault
