@@ -1,5 +1,12 @@
 """What the tests share: running a thing twice, stock and compiled, and comparing."""
 
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
 import torch
 
 import gaudi_compile
@@ -7,6 +14,30 @@ import gaudi_compile
 import zoo
 
 TOLERANCE = 1e-3
+
+_EVERYTHING = bool(os.environ.get("GAUDI_COMPILE_TEST_MODELS"))
+_SLOW = "slow: set GAUDI_COMPILE_TEST_MODELS=1, or run `make test-models`"
+
+# Compiling takes seconds for each graph, so `make test` samples and `make test-models` runs all.
+opt_in = pytest.mark.skipif(not _EVERYTHING, reason=_SLOW)
+
+
+def by_default_on(device):
+    """Opt-in on the other of "cpu" and "emulator"."""
+    other = {"cpu": "emulator", "emulator": "cpu"}[device]
+    condition = f"{not _EVERYTHING} and config.getoption('device') == {other!r}"
+    return pytest.mark.skipif(condition, reason=_SLOW)
+
+
+def sample(values, cpu=(), emulator=()):
+    """Parameters of which only those listed for a device run on it by default."""
+    marks = {
+        (True, True): [],
+        (True, False): [by_default_on("cpu")],
+        (False, True): [by_default_on("emulator")],
+        (False, False): [opt_in],
+    }
+    return [pytest.param(value, marks=marks[value in cpu, value in emulator]) for value in values]
 
 
 def batch(lengths, device="cpu", seed=0, side="left"):
@@ -64,3 +95,30 @@ def reasons(graph, pattern):
 
 def randn(*sizes, device="cpu", dtype=torch.float32):
     return torch.randn(sizes).to(device, dtype)
+
+
+def one_layer(device="cpu", family="llama", **settings):
+    """The cheapest model to compile, for tests of what happens around the layers."""
+    return zoo.tiny(family, num_hidden_layers=1, **settings).to(device)
+
+
+def assert_all_fused(report, **counts):
+    """Every graph is bucketed, refuses nothing, and has these numbers of rewrites."""
+    assert report["graphs"]
+    for graph in report["graphs"]:
+        assert graph["refusals"] == [], graph["refusals"]
+        assert graph["bucketed"]
+        assert {name: graph["rewrites"].get(name, 0) for name in counts} == counts, graph
+
+
+def run_python(script, **environment):
+    """Run a script that can import the zoo in a new process; return what it printed."""
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stderr[-3000:]}"
+    return done.stdout

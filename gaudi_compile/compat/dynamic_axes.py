@@ -37,7 +37,7 @@ def install() -> None:
 
     @functools.wraps(choose)
     def choose_axes(tensor: Any, tx: Any, source: Any, static: bool, *args: Any, **kw: Any) -> Any:
-        context = choose(tensor, tx, source, static, *args, **kw)
+        context: Any = choose(tensor, tx, source, static, *args, **kw)
         if tracing_for_us() and not static:
             marked_static = getattr(tensor, "_dynamo_static_indices", ())
             for axis in _varying_axes(tensor, source.name):

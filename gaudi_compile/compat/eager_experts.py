@@ -6,28 +6,41 @@ again. The loop runs uncompiled instead, and the code around it is compiled in f
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 
 from gaudi_compile.report.events import warn_once
 
+_WARNING = (
+    'experts_implementation="eager" cannot be traced, so the experts run unfused and the '
+    'model is compiled in fragments; load it with experts_implementation="grouped_mm"'
+)
+
+
+def _is_eager_experts(module: Any) -> bool:
+    if not isinstance(module, torch.nn.Module) or "_is_expert_parallel" not in vars(module):
+        return False
+    return getattr(module.config, "_experts_implementation", None) in ("eager", None)
+
+
+def warn_if_present(frame: Any) -> None:
+    """Name the cause before the first fragment runs, in place of the warning of a graph break."""
+    owner = frame.f_locals.get("self")
+    if isinstance(owner, torch.nn.Module) and any(map(_is_eager_experts, owner.modules())):
+        warn_once(_WARNING)
+        with warnings.catch_warnings(action="ignore"):
+            warn_once(_WARNING, key="graph break")
+
 
 def cannot_be_traced(frame: Any) -> bool:
     module = frame.f_locals.get("self")
-    if not isinstance(module, torch.nn.Module) or "_is_expert_parallel" not in vars(module):
-        return False
-    if getattr(module.config, "_experts_implementation", None) not in ("eager", None):
+    if not _is_eager_experts(module):
         return False
     # The decorator's own frame is shared by all settings; only the loop under it is skipped.
     loop = getattr(type(module).forward, "__wrapped__", None)
-    if getattr(loop, "__code__", None) is not frame.f_code:
-        return False
-    warn_once(
-        'experts_implementation="eager" cannot be traced, so the experts run unfused and the '
-        'model is compiled in fragments; load it with experts_implementation="grouped_mm"'
-    )
-    return True
+    return getattr(loop, "__code__", None) is frame.f_code
 
 
 def skip_frame() -> Any:

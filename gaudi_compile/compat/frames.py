@@ -35,6 +35,7 @@ def install() -> None:
     def convert_with_room(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_ours(self):
             return convert(self, frame, *args, **kwargs)
+        eager_experts.warn_if_present(frame)
         if eager_experts.cannot_be_traced(frame):
             return eager_experts.skip_frame()
         config = torch._dynamo.config
