@@ -48,6 +48,8 @@ class Builder:
         )
 
     def full(self, like: Spec, value: Any) -> fx.Node:
+        if isinstance(value, float) and not (like.dtype.is_floating_point or like.dtype.is_complex):
+            value = bool(value) if like.dtype == torch.bool else int(value)
         where = {"dtype": like.dtype, "device": like.device}
         return self.call(aten.full.default, list(like.shape), value, like=like.like(), **where)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gaudi_compile.ir.spec import Size, Spec, is_symbolic
+from gaudi_compile.ir.spec import Size, Spec, is_symbolic, tidy
 
 aten = torch.ops.aten
 
@@ -83,6 +83,14 @@ def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def is_split(node: Any) -> bool:
+    """Whether the node's results are consecutive parts of one axis."""
+    if is_op(node, aten.tensor_split.indices, aten.tensor_split.sections):
+        axis = arguments(node)["dim"]
+        return tidy(sum(part.shape[axis] for part in specs(node))) == shape(node.args[0])[axis]
+    return is_op(node, aten.split, aten.split_with_sizes, aten.chunk)
+
+
 def is_mutation(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -111,7 +119,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 def sizes_in(node: fx.Node) -> list[Size]:
     """The symbolic sizes in a node's arguments and results."""
     found = [size for item in specs(node) for size in item.shape]
-    fx.node.map_aggregate((node.args, node.kwargs), found.append)  # type: ignore[arg-type]
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
     return [size for size in found if is_symbolic(size)]
 
 

@@ -38,15 +38,15 @@ def _expansion(k: Any, v: Any) -> tuple[Any, Any, Any] | None:
     nope, value, rope = last_axis_slice(k.args[0][0]), last_axis_slice(v), k.args[0][1]
     if nope is None or value is None or nope[0] is not value[0]:
         return None
-    kv, (batch, heads, keys, width) = nope[0], shape(nope[0])
+    kv, (batch, heads, _, width) = nope[0], shape(nope[0])
     if (nope[1], nope[3], value[1], value[3], nope[2] + value[2]) != (0, 1, nope[2], 1, width):
         return None
     if not is_op(kv, aten.permute) or kv.args[1] != [0, 2, 1, 3] or not is_op(rope, aten.expand):
         return None
     linear = unshaped(kv.args[0])
-    if not is_op(linear, aten.linear) or linear.args[2] is not None:
+    if not is_op(linear, aten.linear) or len(shape(linear.args[1])) != 2 or linear.args[2]:
         return None
-    if shape(linear)[-1] != heads * width or shape(rope.args[0])[:3] != (batch, 1, keys):
+    if shape(linear)[-1] != heads * width or shape(rope.args[0]) != (batch, 1, *shape(rope)[2:]):
         return None
     return linear.args[0], linear.args[1], rope.args[0]
 

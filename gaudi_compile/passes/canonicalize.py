@@ -16,8 +16,9 @@ from torch import fx
 
 from gaudi_compile.ir import Builder, Size, aten, is_op, prune, shape, spec
 from gaudi_compile.ir.builder import resized
-from gaudi_compile.ir.nodes import arguments, merge_repeats, specs
+from gaudi_compile.ir.nodes import arguments, is_split, merge_repeats, specs
 from gaudi_compile.ir.spec import is_symbolic, tidy
+from gaudi_compile.passes.einsum import as_matmul
 
 Rule = Callable[[Builder, Any, dict[str, Any]], fx.Node | None]
 RULES: dict[Any, Rule] = {}
@@ -138,7 +139,7 @@ def _from_front(index: Size, size: Size) -> Size:
 @rule("slice narrow")
 def _slice(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
     x, axis, step = a["self"], a["dim"], a.get("step", 1)
-    if isinstance(a["start"], fx.Node) or is_symbolic(step):
+    if isinstance(a["start"], fx.Node):
         return None
     size, length = shape(x)[axis], shape(node)[axis]
     if step == 1 and (length == size or (isinstance(a.get("end"), int) and a["end"] >= 2**62)):
@@ -163,7 +164,7 @@ def _entry(b: Builder, x: fx.Node, axis: int, index: Size, sizes: Any) -> fx.Nod
 def _piece(b: Builder, node: Any) -> fx.Node | None:
     """One result of a split."""
     split, index = node.args
-    if not is_op(split, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind):
+    if not is_op(split, aten.unbind) and not is_split(split):
         return None
     x, axis = split.args[0], arguments(split)["dim"]
     if is_op(split, aten.unbind):
@@ -182,8 +183,8 @@ def _scatter_slice(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
         start, part = _position(a["index"], size), b.reshape(part, resized(shape(x), axis, 1))
     else:
         start = _from_front(a["start"] or 0, size)
-    if shape(part)[axis] == size:
-        return part
+    if shape(part)[axis] in (0, size):
+        return x if shape(part)[axis] == 0 else part
     end = start + shape(part)[axis]
     return b.cat([b.slice(x, axis, 0, start), part, b.slice(x, axis, end, size - end)], axis)
 
@@ -282,6 +283,11 @@ def _matmul(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
     if len(shape(y)) == 2 and _is_weight(y):
         return b.linear(x, b.transpose(y), None)
     return b.call(aten.matmul.default, x, y, like=spec(node))
+
+
+@rule("einsum")
+def _einsum(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
+    return as_matmul(b, a["equation"], a["tensors"])
 
 
 @rule("linear")

@@ -15,16 +15,20 @@ import torch
 from torch import fx
 
 from gaudi_compile.errors import Unsupported
-from gaudi_compile.ir import Builder, aten, is_op, outputs, prune, shape, spec
-from gaudi_compile.ir.nodes import arguments, is_mutation, op_name
+from gaudi_compile.ir import Builder, Size, aten, is_op, outputs, prune, shape, spec
+from gaudi_compile.ir.nodes import arguments, is_mutation, is_random, is_split, op_name, specs
 from gaudi_compile.ir.results import Captured, Input, Output, Result, Value, View
 
 _RESHAPES = (
     aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze,
     aten.unsqueeze, aten.alias, aten.detach, aten.to, aten.contiguous, aten.lift_fresh,
+    aten.view_as, aten.reshape_as,
 )  # fmt: skip
 _KEEP_DTYPE = (aten.masked_fill, aten.copy, aten.fill)
-_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+_COMPARISONS = (
+    aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge,
+    aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not,
+)  # fmt: skip
 _OUT_OF_PLACE = {"zero_": "zeros_like", "__iand__": "__and__", "__ior__": "__or__"}
 
 
@@ -36,8 +40,16 @@ def _parent(node: fx.Node) -> fx.Node | None:
     if is_mutation(node) or node.meta.get("aliases"):
         return source
     if is_op(node, aten.dropout, aten.type_as) and spec(node).dtype == spec(source).dtype:
-        return None if is_op(node, aten.dropout) and node.args[2] else source
+        return None if is_random(node) or spec(node).device != spec(source).device else source
     return None
+
+
+def _updates_statistics(node: fx.Node) -> bool:
+    """These ops write to arguments that their schemas do not mark as written."""
+    if not is_op(node, aten.batch_norm, aten.native_batch_norm, aten.instance_norm):
+        return False
+    a = arguments(node)
+    return bool(a["running_mean"] and a.get("training", a.get("use_input_stats")))
 
 
 def _base(node: fx.Node) -> fx.Node:
@@ -70,6 +82,8 @@ class _Functionalizer:
 
     def visit(self, node: fx.Node) -> None:
         self.end.meta = dict(node.meta)
+        if _updates_statistics(node):
+            raise Unsupported(f"{op_name(node)} updates its running statistics")
         if not is_mutation(node):
             self.copy(node) if _parent(node) is None else self.read(node)
         elif not is_op(node, aten.detach_):
@@ -87,6 +101,7 @@ class _Functionalizer:
             theirs = op._schema.arguments[: len(names)]
             same = [str(a.type) for a in theirs] == [str(a.type) for a in schema.arguments]
             is_plain = torch.Tag.inplace_view not in node.target.tags and not any(written[1:])
+            is_plain = is_plain and isinstance(node.args[0], fx.Node)
             if same and is_plain and not op._schema.is_mutable and node.target.namespace == "aten":
                 args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
                 return self._in_own_dtype(op, args, kwargs)
@@ -113,13 +128,23 @@ class _Functionalizer:
         )
 
     def write(self, node: Any, value: fx.Node) -> None:
-        parent = _parent(node)
+        parent: Any = _parent(node)
         if parent is None:
             self.values[node] = value
+        elif is_split(parent):
+            whole, axis = parent.args[0], arguments(parent)["dim"]
+            start = sum(piece.shape[axis] for piece in specs(parent)[: node.args[1]])
+            self.write(whole, self._scatter_rows(whole, value, axis, start, shape(node)[axis]))
         elif is_mutation(node):
             self.write(parent, value)
         else:
             self.write(parent, self.scatter(node, parent, value))
+
+    def _scatter_rows(
+        self, whole: fx.Node, value: fx.Node, axis: int, start: Size, length: Size
+    ) -> fx.Node:
+        args = (self.read(whole), value, axis, start, start + length)
+        return self.build.call(aten.slice_scatter.default, *args, like=spec(whole).like())
 
     def scatter(self, view: Any, parent: fx.Node, value: fx.Node) -> fx.Node:
         """The value of ``parent`` once ``view`` holds ``value``."""
@@ -128,7 +153,12 @@ class _Functionalizer:
             op = aten.slice_scatter if is_op(view, aten.slice) else aten.select_scatter
             where = list(arguments(view).values())[1:]
             return call(op.default, self.read(parent), value, *where, like=spec(parent).like())
-        if is_op(view, aten.transpose, aten.t):
+        if view.target is aten.narrow.default:
+            _, axis, start, length = view.args
+            if isinstance(start, int) and start < 0:
+                start += shape(parent)[axis]
+            return self._scatter_rows(parent, value, axis, start, length)
+        if is_op(view, aten.transpose, aten.t, aten.mT):
             return call(view.target, value, *view.args[1:], like=spec(parent).like())
         if is_op(view, aten.permute):
             order = [axis % len(view.args[1]) for axis in view.args[1]]

@@ -23,8 +23,8 @@ def fuse(graph: fx.Graph, report: GraphReport) -> None:
                 continue
             try:
                 match = pattern.match(node)
-            except Refused as reason:
-                report.refusals.append(refusal(pattern.name, node, str(reason)))
+            except Refused as refused_for:
+                report.refusals.append(refusal(pattern.name, node, str(refused_for)))
                 continue
             if match is not None:
                 match.root.replace_all_uses_with(match.emit(Builder(match.root)))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from gaudi_compile.ir import Builder, aten, is_op, origin, prune, spec
+from gaudi_compile.ir import Builder, aten, is_op, origin, prune, shape, spec
 from gaudi_compile.ops import gaudi
 
 
@@ -22,7 +22,8 @@ def _is_stored(node: Any) -> bool:
 def merge_projections(graph: fx.Graph) -> None:
     groups: dict[tuple[Any, str], list[Any]] = defaultdict(list)
     for node in graph.nodes:
-        if is_op(node, aten.linear) and all(map(_is_stored, node.args[1:])):
+        is_layer = is_op(node, aten.linear) and len(shape(node.args[1])) == 2
+        if is_layer and all(map(_is_stored, node.args[1:])):
             groups[node.args[0], origin(node).layer].append(node)
     for first, *others in groups.values():
         if not others:

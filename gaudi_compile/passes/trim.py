@@ -47,6 +47,8 @@ def trim_static_caches(graph: fx.Graph, shortest: int) -> list[Extent]:
             length = symbols.setdefault(
                 keys, sympy.Symbol(f"extent{len(symbols)}", integer=True, positive=True)
             )
+            if not isinstance(keys, int):  # the extent may reach into such a cache's padding
+                length = sympy.Min(length, keys)
             masks.setdefault(keys, []).append(mask)
             mask = b.slice(mask, 3, 0, length)
         else:
@@ -61,7 +63,9 @@ def trim_static_caches(graph: fx.Graph, shortest: int) -> list[Extent]:
 def _can_probe(mask: fx.Node) -> bool:
     sources = ancestors([mask])
     return len(sources) <= _LARGEST_PROBE and not any(
-        node.meta.get("is_weight") or (node.op == "call_function" and has_effect(node))
+        node.meta.get("is_weight")
+        or is_op(node, gaudi.attention)
+        or (node.op == "call_function" and has_effect(node))
         for node in sources
     )
 

@@ -19,6 +19,7 @@ from torch import fx
 from gaudi_compile.ir import Size, Spec, aten, is_op, shape
 from gaudi_compile.ir.nodes import is_pointwise
 from gaudi_compile.ir.spec import is_symbolic, tidy
+from gaudi_compile.passes.pad.axes import Axes
 
 
 class Equalities:
@@ -80,10 +81,15 @@ def unify(graph: fx.Graph, equal: Equalities) -> None:
             if past.op == "placeholder":
                 length = shape(past)[2]
                 equal.join(pasts.setdefault((equal.value(length),), length), length)
+    axes = Axes(graph)
     for node in graph.nodes:
         for a, b in _meeting(node):
-            if a != 1 and b != 1:
-                equal.join(a, b)
+            if a != b and 1 not in (a, b):
+                # Two axes that each merge a batch and a length are equal factor by factor.
+                left, right = axes.factors(a), axes.factors(b)
+                is_alike = list(map(equal.value, left)) == list(map(equal.value, right))
+                for pair in zip(left, right, strict=True) if is_alike else [(a, b)]:
+                    equal.join(*pair)
 
     def resolved(item: Any) -> Any:
         if isinstance(item, Spec):

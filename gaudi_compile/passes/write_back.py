@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from gaudi_compile.ir import Builder, aten, is_op, outputs, spec
+from gaudi_compile.ir import Builder, aten, is_op, origin, outputs, spec
 from gaudi_compile.ir.nodes import is_view
 
 
@@ -31,9 +31,8 @@ def write_back(graph: fx.Graph, targets: Sequence[fx.Node]) -> None:
         value = outputs(graph)[position]
         after = max([value, *users, graph.find_nodes(op="placeholder")[-1]])
         build = Builder(after if after.op == "output" else after.next)
-        build.call(aten.copy_.default, target, value, like=spec(target)).meta["origin"] = (
-            value.meta.get("origin", build.at.meta.get("origin"))
-        )
+        store = build.call(aten.copy_.default, target, value, like=spec(target))
+        store.meta["origin"] = origin(value)
     graph.output_node().args = (tuple(outputs(graph)[:kept]),)
 
 

@@ -62,7 +62,7 @@ class Attention:
             k, v = (b.repeat_each(x, 1, self.sizes[1] // shape(x)[1]) for x in (k, v))
 
         mask, causal = emit_mask(b, self.terms, self.sizes, dtype), self.causal
-        if mask is not None and self.sizes[2] == self.sizes[3] and _is_causal(self.terms, mask):
+        if mask is not None and self.sizes[2] == self.sizes[3] and is_causal(mask):
             mask, causal = None, True
         sinks = self.sinks and b.reshape(self.sinks, self.sizes[1:2])
         q, k, v = (b.cast(x, dtype) for x in (q, k, v))
@@ -78,13 +78,6 @@ class Attention:
             return b.reshape(x, (batch, heads, *shape(x)[-2:]))
         x = b.reshape(x, (*(shape(x)[:2] if len(shape(x)) == 4 else (1, 1)), *shape(x)[-2:]))
         return b.expand(x, (batch, shape(x)[1] if may_be_grouped else heads, *shape(x)[2:]))
-
-
-def _is_causal(terms: list[Term], mask: fx.Node) -> bool:
-    if len(terms) == 1 and terms[0].kind == "hide" and is_op(mask, aten.where):
-        negated = Builder(mask).pointwise(aten.bitwise_not.default, mask.args[0])
-        return is_causal(negated)
-    return is_causal(mask)
 
 
 def _ungrouped(b: Builder, x: Any) -> fx.Node:

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from gaudi_compile.ir import aten, is_op, shape, spec
 from gaudi_compile.ir.nodes import arguments
@@ -46,29 +47,28 @@ def _margin(node: Any, index: list[Any]) -> Any:
 
     if is_op(node, aten.reshape, aten.expand, aten.permute):
         return of(node.args[0])
-    if is_op(node, aten.tril, aten.triu) and None not in index[-2:]:
-        source, diagonal = arguments(node).values()
-        sign = 1 if is_op(node, aten.tril) else -1
-        inside = sign * (index[-2] + diagonal - index[-1])
+    if is_op(node, aten.tril, aten.triu):
         if spec(node).dtype == torch.bool:
-            return inside if number(source) == 1 else None
-        return -inside - 1 if _hides(source) else None
+            return _ones(node, index)
+        return _opposite(_triangle(node, index)) if _hides(node.args[0]) else None
     if is_op(node, aten.where) and number(node.args[1]) == 0 and _hides(node.args[2]):
         return of(node.args[0])
+    if is_op(node, aten.where) and _hides(node.args[1]) and number(node.args[2]) == 0:
+        return _opposite(of(node.args[0]))
+    if is_op(node, aten.masked_fill) and number(node.args[0]) == 0 and _hides(node.args[2]):
+        return _opposite(of(node.args[1]))
     if spec(node).dtype != torch.bool:
         return None
-    if is_op(node, aten._to_copy) and is_op(source := node.args[0], aten.tril):
-        return (
-            index[-2] + arguments(source)["diagonal"] - index[-1]
-            if _is_ones(source, index)
-            else None
-        )
-    if is_op(node, aten.bitwise_not, aten.logical_not):
-        inner = of(node.args[0])
-        return None if inner is None else -inner - 1
-    if is_op(node, aten.bitwise_and, aten.logical_and):
+    if is_op(node, aten._to_copy):
+        return of(node.args[0], _ones)
+    if is_op(node, aten.eq.Scalar) and node.args[1] == 0:
+        return _opposite(of(node.args[0], _ones))
+    is_boolean = all(spec(source).dtype == torch.bool for source in node.all_input_nodes)
+    if is_boolean and is_op(node, aten.bitwise_not, aten.logical_not):
+        return _opposite(of(node.args[0]))
+    if is_boolean and is_op(node, aten.bitwise_and, aten.logical_and):
         rest = [source for source in node.args if number(source) != 1]
-        return of(rest[0]) if len(rest) == 1 else None
+        return of(rest[0]) if len(rest) == 1 and isinstance(rest[0], fx.Node) else None
     if is_op(node, aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor):
         left, right = (of(source, _integer) for source in node.args)
         if left is None or right is None:
@@ -78,8 +78,22 @@ def _margin(node: Any, index: list[Any]) -> Any:
     return None
 
 
-def _is_ones(triangle: Any, index: list[Any]) -> bool:
-    return number(triangle.args[0]) == 1 and None not in index[-2:]
+def _opposite(margin: Any) -> Any:
+    return None if margin is None else -margin - 1
+
+
+def _triangle(node: Any, index: list[Any]) -> Any:
+    """The margin of the entries that ``tril`` or ``triu`` keeps."""
+    if None in index[-2:]:
+        return None
+    below = index[-2] + arguments(node)["diagonal"] - index[-1]
+    return below if is_op(node, aten.tril) else -below
+
+
+def _ones(node: Any, index: list[Any]) -> Any:
+    """The margin of a triangle of ones, of any dtype."""
+    is_ones = is_op(node, aten.tril, aten.triu) and number(node.args[0]) == 1
+    return _triangle(node, index) if is_ones else None
 
 
 def _hides(value: Any) -> bool:

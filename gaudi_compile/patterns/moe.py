@@ -19,7 +19,9 @@ from torch import fx
 
 from gaudi_compile.ir import Builder, aten, is_op, shape, spec
 from gaudi_compile.ir.nodes import arguments, op_name
+from gaudi_compile.ir.spec import product
 from gaudi_compile.ops import gaudi
+from gaudi_compile.ops.moe import CLAMPED_SWIGLU
 from gaudi_compile.patterns.activation import Gating, read_gating
 from gaudi_compile.patterns.base import (
     Match,
@@ -112,6 +114,7 @@ def _routed(node: Any) -> Routed | None:
             continue
         require(shape(y) == (tokens, slots, width), "the experts' outputs are broadcast")
         require(shape(ids) == (tokens * slots,), "there is not one expert id per token and slot")
+        require(product(shape(x)) == product(shape(node)), "only some tokens are routed")
         return Routed(node, experts, x, ids, weights)
     return None
 
@@ -140,10 +143,10 @@ def is_grouped_matmul(node: Any) -> bool:
 
 
 def _grouped(node: Any) -> Projection | None:
-    product, bias, bias_routing = _split_bias(uncast(node))
-    if not is_grouped_matmul(product):
+    matmul, bias, bias_routing = _split_bias(uncast(node))
+    if not is_grouped_matmul(matmul):
         return None
-    x, weight, offsets, *others = arguments(product).values()
+    x, weight, offsets, *others = arguments(matmul).values()
     require(not any(others), "the grouped matmul has a bias or dtype of its own")
     require(
         len(shape(x)) == 2 and len(shape(weight)) == 3, "the grouped matmul is not rows by experts"
@@ -192,12 +195,12 @@ def _sorted_routing(experts: Experts, unsort: Any, slots: int) -> tuple[fx.Node,
 
 
 def _batched(node: Any) -> Projection | None:
-    product, bias, bias_routing = _split_bias(uncast(node))
-    product = unshaped(product)
-    if not is_op(product, aten.matmul) or len(shape(product)) != 3:
+    matmul, bias, bias_routing = _split_bias(uncast(node))
+    matmul = unshaped(matmul)
+    if not is_op(matmul, aten.matmul) or len(shape(matmul)) != 3:
         return None
     for position, is_in_by_out in ((1, True), (0, False)):
-        rows, x = _rows_of(product.args[position]), product.args[1 - position]
+        rows, x = _rows_of(matmul.args[position]), matmul.args[1 - position]
         is_vector = len(shape(x)) == 3 and shape(x)[1 if is_in_by_out else 2] == 1
         if rows and len(shape(rows[0])) == 3 and is_vector:
             require(
@@ -241,9 +244,9 @@ class Dense:
             b, b.reshape(scaled, (rows, width)), b.reshape(self.ids, (rows, 1)), ones
         )
         if slots == 1:
-            return y
-        y = b.reshape(y, (tokens, slots, width))
-        return b.call(aten.sum.dim_IntList, y, [1], like=spec(self.root))
+            return b.cast(y, spec(self.root).dtype)
+        y, like = b.reshape(y, (tokens, slots, width)), spec(self.root)
+        return b.call(aten.sum.dim_IntList, y, [1], dtype=like.dtype, like=like)
 
 
 def _stacked(node: Any) -> Projection | None:
@@ -267,8 +270,11 @@ def _dense(node: Any) -> Dense | None:
         x, scores = spread.args[0], turned.args[0]
         is_tiled = shape(spread)[0] == count and shape(x) == (1, *shape(spread)[1:])
         if is_tiled and shape(scores) == (tokens, count) and shape(by_expert)[-1] == 1:
-            require(shape(copies)[-1] == width, "the rows are not the tokens")
-            require(experts.gating.limit == 0, "an expert's output for a zero input is not zero")
+            require(shape(copies) == (*shape(by_expert)[:-1], width), "the rows are not the tokens")
+            require(
+                experts.gating.activation != CLAMPED_SWIGLU,
+                "an expert's output for a zero input is not known to be zero",
+            )
             return Dense(node, experts, x, _chosen(scores), scores)
     require(False, "every expert runs on every token, and no score is known to be zero")
     return None
@@ -282,7 +288,7 @@ def _chosen(scores: Any) -> fx.Node:
     reason = "every expert runs on every token, and no score is known to be zero"
     require(is_op(scatter, aten.scatter.src) and number(scatter.args[0]) == absent, reason)
     ids = scatter.args[2]
-    is_top = ids.target is operator.getitem and is_op(ids.args[0], aten.topk)
+    is_top = ids.target is operator.getitem and is_op(ids.args[0], aten.topk) and ids.args[1]
     require(is_top and scatter.args[1] % 2 == 1 == arguments(ids.args[0])["dim"] % 2, reason)
     require(shape(ids)[0] == shape(scores)[0], reason)
     return ids

@@ -46,11 +46,12 @@ def match(node: Any) -> RmsNorm | None:
         for mean, eps in operands(variance, aten.add):
             if is_op(mean, aten.mean.dim) and (squared := _squared(mean.args[0])):
                 a, rank = arguments(mean), len(shape(squared))
-                axes = [axis % rank for axis in a["dim"] or ()]
+                axes = [axis % max(rank, 1) for axis in a["dim"] or ()]
                 require(axes == [rank - 1] and a["keepdim"], "the mean is not over the last axis")
                 require(scalar(eps) is not None, "epsilon is not a constant")
                 same = squared is wide or (is_cast(squared) and squared.args[0] is wide)
                 require(same, "it scales a tensor other than the one it measures")
+                require(spec(node).dtype == spec(squared).dtype, "it measures a rounded copy")
                 return _with_tail(node, squared, scalar(eps))
     return None
 

@@ -135,7 +135,8 @@ def _by_halves(node: Any) -> ByHalves | None:
             terms = [
                 set(term.args) for term, _ in operands(high, aten.add) if is_plain(term, aten.mul)
             ]
-            if {x2, cos} not in terms or {x1, sin} not in terms or not _are_tables(low, x1, x2):
+            expected = [{x2, cos}, {x1, sin}]
+            if terms not in (expected, expected[::-1]) or not _are_tables(low, x1, x2):
                 continue
             if spec(x1) == spec(x2) and shape(x1) == shape(low) and _are_tables(x1, cos, sin):
                 return ByHalves(node, x1, x2, cos, sin, pairs)
@@ -170,6 +171,11 @@ def _real_and_imaginary(b: Builder, z: Any) -> list[fx.Node]:
         size, angle = z.args
         waves = [b.pointwise(op, angle) for op in (aten.cos.default, aten.sin.default)]
         return [b.call(aten.mul.Tensor, wave, size, like=real) for wave in waves]
+    if is_op(z, aten.conj, aten._conj):
+        cos, sin = _real_and_imaginary(b, z.args[0])
+        return [cos, b.pointwise(aten.neg.default, sin)]
+    if is_op(z, aten.complex):
+        return [b.expand(part, real.shape) for part in z.args]
     is_scaled = is_plain(z, aten.mul) and scalar(z.args[1]) is not None
     if is_scaled or is_op(z, aten.reshape, aten.permute, aten.expand, aten.slice):
         parts = _real_and_imaginary(b, z.args[0])

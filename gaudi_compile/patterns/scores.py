@@ -25,8 +25,9 @@ _LONGEST_PATH = 16
 
 @dataclass(frozen=True)
 class Term:
-    """One change to the scores: add ``tensor``, multiply by ``value``, or put ``value`` where
-    ``tensor`` is True (hide) or False (keep). ``sizes`` is the scores' shape at that point."""
+    """One change to the scores: add ``tensor``, multiply by ``value`` (scale), raise to ``value``
+    (floor), or put ``value`` where ``tensor`` is True (hide) or False (keep). ``sizes`` is the
+    scores' shape at that point."""
 
     kind: str
     tensor: Any
@@ -102,8 +103,21 @@ def _read_step(scores: Scores, source: fx.Node, node: Any) -> None:
         require(fill <= lowest, f"masked scores are set to {fill:g}, which does not hide them")
         kind = "keep" if is_op(node, aten.where) and node.args[1] is source else "hide"
         scores.terms.append(Term(kind, others[0], fill, shape(node)))
+    elif (floor := _floor(node, source)) is not None:
+        if scores.terms:
+            scores.terms.append(Term("floor", None, floor, shape(node)))
     else:
         raise Refused(f"{op_name(node)} is applied to the scores before the softmax")
+
+
+def _floor(node: Any, source: fx.Node) -> float | None:
+    """The bound of a clamp that only keeps masked scores from overflowing to -inf."""
+    bound = None
+    if is_op(node, aten.max.other, aten.maximum, aten.clamp_min):
+        bound = number(next(arg for arg in node.args if arg is not source))
+    elif is_op(node, aten.clamp) and arguments(node)["max"] is None:
+        bound = number(arguments(node)["min"])
+    return bound if bound == torch.finfo(spec(node).dtype).min else None
 
 
 def _scale(scores: Scores, factor: float, sizes: tuple[Any, ...]) -> None:
@@ -127,8 +141,8 @@ def emit_mask(b: Builder, terms: list[Term], sizes: tuple[Any, ...], dtype: torc
         return b.reshape(tensor, (*sizes[:2], *shape(tensor)[-2:]))
 
     if len(terms) == 1 and terms[0].value == -torch.inf:
-        mask = shaped(terms[0])
-        return mask if terms[0].kind == "keep" else b.pointwise(aten.bitwise_not.default, mask)
+        flags = shaped(terms[0])
+        return flags if terms[0].kind == "keep" else b.pointwise(aten.bitwise_not.default, flags)
     for term in terms:
         if term.kind == "add":
             dtype = torch.promote_types(dtype, spec(term.tensor).dtype)
@@ -138,12 +152,13 @@ def emit_mask(b: Builder, terms: list[Term], sizes: tuple[Any, ...], dtype: torc
     for term in terms:
         if term.kind == "scale":
             mask = b.pointwise(aten.mul.Tensor, mask, term.value)
+        elif term.kind == "floor":
+            mask = b.pointwise(aten.clamp_min.default, mask, term.value)
         elif term.kind == "add":
             bias = b.cast(shaped(term), dtype)
             mask = b.pointwise(aten.add.Tensor, mask, bias) if mask else bias
+        elif term.kind == "keep":
+            mask = b.where(shaped(term), mask or 0.0, term.value, dtype)
         else:
-            choices = (
-                (mask or 0.0, term.value) if term.kind == "keep" else (term.value, mask or 0.0)
-            )
-            mask = b.where(shaped(term), *choices, dtype)
+            mask = b.where(shaped(term), term.value, mask or 0.0, dtype)
     return mask

@@ -65,7 +65,7 @@ class Context:
             elif argument.name in replaced:
                 kwargs[argument.name] = replaced[argument.name]
         found: list[Any] = []
-        fx.node.map_aggregate((args, kwargs), found.append)  # type: ignore[arg-type]
+        fx.node.map_aggregate((args, kwargs), found.append)
         if any(map(is_symbolic, found)):
             raise no_rule(node, "with a size as an argument")
         return node.target(*args, **kwargs)

@@ -14,11 +14,12 @@ from torch import fx
 from gaudi_compile import switches
 from gaudi_compile.compat import tracing
 from gaudi_compile.errors import Unsupported
-from gaudi_compile.ir import Size, Spec, origin, outputs, prune, shape, spec
+from gaudi_compile.ir import Builder, Size, Spec, aten, is_op, origin, outputs, prune, shape, spec
 from gaudi_compile.ir.nodes import (
     arguments,
     is_mutation,
     is_pointwise,
+    is_view,
     merge_repeats,
     op_name,
     sizes_in,
@@ -71,19 +72,43 @@ def pad(graph: fx.Graph, axes: Axes, buckets: Mapping[Size, int], device: torch.
     for new, old in zip(sources, placeholders, strict=True):
         new.meta["is_weight"] = old.meta.get("is_weight", False)
     merge_repeats(static)
+    _own_results(static)
     prune(static)
     return Padded(static, list(context.values))
+
+
+def _own_results(static: fx.Graph) -> None:
+    """Give each result contiguous storage of its own, which removed copies may have taken away."""
+    build, taken = Builder(static.output_node()), set(static.find_nodes(op="placeholder"))
+    results = []
+    for node in outputs(static):
+        base: Any = node
+        while is_view(base) or is_mutation(base):
+            base = base.args[0]
+        if base in taken or spec(node).strides is not None:
+            layout = torch.contiguous_format
+            copy = build.call(
+                aten.clone.default, node, memory_format=layout, like=spec(node).like()
+            )
+            copy.meta["origin"] = origin(node)
+            results.append(copy)
+        else:
+            taken.add(base)
+            results.append(node)
+    static.output_node().args = (tuple(results),)
 
 
 def _spec_of(value: Any) -> Any:
     return Spec.of(value) if isinstance(value, torch.Tensor) else None
 
 
-def _apply(c: Context, node: fx.Node) -> Any:
+def _apply(c: Context, node: Any) -> Any:
+    if is_op(node, aten.view_as_complex, aten.view.dtype):
+        return shape_rules.reinterpret(c, node)
     involved = [size for source in node.all_input_nodes for s in specs(source) for size in s.shape]
     if node.target is operator.getitem or not (sizes_in(node) or any(map(is_symbolic, involved))):
         return c.run(node)
-    if rule := RULES.get(node.target.overloadpacket):  # type: ignore[union-attr]
+    if rule := RULES.get(node.target.overloadpacket):
         return rule(c, node, arguments(node))
     if is_pointwise(node):
         return math_rules.pointwise(c, node)

@@ -80,7 +80,27 @@ def _mean(c: Context, node: Any, a: dict[str, Any]) -> Any:
     return (total / c.value(product(shape(a["self"])[axis] for axis in axes))).to(like.dtype)
 
 
-@rule("linalg_vector_norm linalg_norm norm var std var_mean std_mean median glu")
+@rule("var std")
+def _spread(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    x, axes, like = a["self"], _reduced_axes(node, a), spec(node)
+    if spec(x).dtype.is_complex or not any(c.is_padded(x, axis) for axis in axes):
+        return _along_whole_axes(c, node, a)
+    correction = a.get("correction", a.get("unbiased"))
+    count = c.value(product(shape(x)[axis] for axis in axes), like.device)
+    wide = c.filled(x, 0, axes).to(torch.promote_types(like.dtype, torch.float32))
+    centred = c.fill(wide - wide.sum(axes, True) / count, shape(x), 0, axes)
+    freedom = (count - (1 if correction is None else float(correction))).clamp(min=0)
+    variance = centred.square().sum(axes, a.get("keepdim", False)) / freedom
+    return (variance.sqrt() if is_op(node, aten.std) else variance).to(like.dtype)
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    neutral = math.inf if a["ord"] < 0 else 0
+    return c.run(node, self=c.filled(a["self"], neutral, _reduced_axes(node, a)))
+
+
+@rule("linalg_norm norm var_mean std_mean median glu")
 def _along_whole_axes(c: Context, node: Any, a: dict[str, Any]) -> Any:
     if any(c.is_padded(a["self"], axis) for axis in _reduced_axes(node, a)):
         raise no_rule(node, "along a padded axis")
@@ -92,8 +112,8 @@ def _sort(c: Context, node: Any, a: dict[str, Any]) -> Any:
     x, axis = a["self"], a["dim"]
     if not c.is_padded(x, axis):
         return c.run(node)
-    c.need_real_first(node, shape(x)[axis])
-    dtype, descending = spec(x).dtype, a.get("descending", a.get("largest"))
+    c.need_real_first(node, shape(x)[axis], a.get("k", 1))
+    dtype, descending = spec(x).dtype, bool(a.get("descending", a.get("largest")))
     last = lowest(dtype) if descending else math.nan if dtype.is_floating_point else highest(dtype)
     result = torch.sort(c.filled(x, last, [axis]), stable=True, dim=axis, descending=descending)
     if is_op(node, aten.topk):

@@ -24,6 +24,8 @@ def _arange(c: Context, node: Any, a: dict[str, Any]) -> Any:
     like = spec(node)
     c.need_real_first(node, like.shape[0])
     result = c.arange(c.physical(like.shape[0]), like.device)
+    if like.dtype == torch.float64:
+        result = result.to(like.dtype)
     if a["step"] != 1:
         result = result * c.value(a["step"], like.device)
     if a["start"] != 0:
@@ -43,9 +45,17 @@ def _expand(c: Context, node: Any, a: dict[str, Any]) -> Any:
     return c.run(node, size=c.physical_shape(shape(node)))
 
 
-@rule("permute clone copy_ view_as_real view_as_complex real imag")
+@rule("permute clone copy_ view_as_real real imag")
 def _unchanged(c: Context, node: Any, a: dict[str, Any]) -> Any:
     return c.run(node)
+
+
+def reinterpret(c: Context, node: Any) -> Any:
+    """A view as another dtype needs the layout that the user's ``contiguous()`` gave it."""
+    x = node.args[0]
+    if shape(x) != shape(node):
+        c.need_real_first(node, shape(x)[-1])
+    return c.run(node, self=c[x].clone(memory_format=torch.contiguous_format))
 
 
 @rule("slice")
@@ -75,6 +85,35 @@ def _cat(c: Context, node: Any, a: dict[str, Any]) -> Any:
         is_later = position >= c.value(sum(sizes[:count]))
         index = index + is_later * (c.physical(size) - c.value(size))
     return c.take(joined, axis, index)
+
+
+@rule("pad constant_pad_nd")
+def _pad_or_crop(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    """An amount may be negative: canonicalisation has made a ``cat`` of any other constant pad."""
+    x, sizes, amounts = c[a["self"]], shape(a["self"]), a["pad"]
+    axes = range(-1, -1 - len(amounts) // 2, -1)
+    if a.get("mode", "constant") != "constant":
+        if any(c.is_padded(a["self"], axis) for axis in axes):
+            raise no_rule(node, "along a padded axis")
+        return c.run(node)
+    for axis, before in zip(axes, amounts[::2], strict=True):
+        c.need_real_first(node, sizes[axis], shape(node)[axis])
+        index = c.arange(c.physical(shape(node)[axis]), x.device) - c.value(before, x.device)
+        inside = (index >= 0) & (index < c.value(sizes[axis], x.device))
+        inside = inside.reshape(-1, *[1] * (-1 - axis))
+        x = torch.where(inside, c.take(x, axis, index), x.new_full((), a["value"] or 0))
+    return x
+
+
+@rule("unfold")
+def _unfold(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    x, size, step = c[a["self"]], a["size"], a["step"]
+    axis = a["dimension"] % x.ndim
+    if is_symbolic(size) or is_symbolic(step):
+        raise no_rule(node, "with a size as an argument")
+    c.need_real_first(node, shape(a["self"])[axis], shape(node)[axis])
+    windows = c.physical(shape(node)[axis])
+    return c.fit(x, axis, (windows - 1) * step + size).unfold(axis, size, step)
 
 
 @rule("flip")

@@ -1,0 +1,124 @@
+"""Mutation, aliasing and strides are as eager code has them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gaudi_compile
+
+from helpers import assert_close, check_function, randn, reasons
+
+
+def through_a_slice(x):
+    y = x * 2
+    before = y[:, 1:]
+    y[:, -2:, 1] = 7
+    y.transpose(1, 2)[:, 0].mul_(3)
+    return y + 0, before + 0
+
+
+def through_pieces(x):
+    y = x * 2
+    y.chunk(2, -1)[1].neg_()
+    y.narrow(1, -2, 1).zero_()
+    y.view(-1, 4)[:, 0].add_(1)
+    return y
+
+
+def in_its_own_dtype(x):
+    y = x.bfloat16()
+    y += x
+    return y, (x * 2).logical_not_()
+
+
+@pytest.mark.parametrize("function", [through_a_slice, through_pieces, in_its_own_dtype])
+def test_writes_to_intermediates(device, poison, function):
+    graph = check_function(function, randn(3, 5, 4, device=device))
+    assert (graph["refusals"], graph["bucketed"]) == ([], True)
+
+
+def read_then_write(a, b):
+    old = a[:, :2]
+    total = old.sum(1)
+    a.add_(b)
+    return total, old * 2
+
+
+def swap(a, b):
+    kept = a.clone()
+    a.copy_(b)
+    b.copy_(kept)
+    return (kept,)
+
+
+def rows(a, b):
+    old = a.clone()
+    a.index_copy_(1, torch.arange(2, device=a.device), b[:, 3:])
+    return old, a.clone()
+
+
+def only_rows(a, b):
+    return (a.index_copy_(1, torch.arange(2, device=a.device), b[:, 3:]).clone(),)
+
+
+def copies(a, b):
+    return a.clone(), a + b, a + b, a[:, 1:].contiguous(), b[:, :1].expand_as(a).contiguous()
+
+
+def copies_of_results(a, b):
+    y = a + b
+    return y, y.view(-1).clone(), y[0].clone(), a.view(-1) * 1, torch.tensor([1.0, 2.0])
+
+
+def views(a, b):
+    y = a + b
+    return a, a[:, 1:], y, y[:, -1], y.transpose(1, 2)
+
+
+def strides(a, b):
+    return a.transpose(0, 2) * 2, (a.transpose(0, 2) * 2).contiguous(), a.mT.contiguous()
+
+
+@pytest.mark.parametrize("sizes", [(3, 5, 4), (4, 8, 4)], ids=["padded", "a whole bucket"])
+@pytest.mark.parametrize(
+    "function", [read_then_write, swap, rows, only_rows, copies, copies_of_results, views, strides]
+)
+@torch.no_grad()
+def test_inputs_and_results_alias_as_in_eager_code(device, function, sizes):
+    def observed(function, inputs):
+        """Adding to each result in turn shows which tensors share its storage."""
+        results = function(*inputs)
+        for amount, result in enumerate(results, 1):
+            result.add_(amount)
+        return [*inputs, *results, *function(*inputs)], [result.stride() for result in results]
+
+    inputs = randn(*sizes, device=device), randn(*sizes, device=device)
+    if function in (rows, only_rows):
+        inputs = inputs[0], inputs[1][:, :5]
+    stock, stock_strides = observed(function, [x.clone() for x in inputs])
+    compiled = gaudi_compile.compile(function, bucket_size=8, strict=True)
+    ours, our_strides = observed(compiled, [x.clone() for x in inputs])
+    assert_close(ours, stock, 1e-5)
+    assert our_strides == stock_strides
+
+
+def through_a_diagonal(x):
+    y = x * 2
+    y.diagonal(0, 1, 2).zero_()
+    return y
+
+
+def with_statistics(x):
+    mean, variance = x.new_zeros(5), x.new_ones(5)
+    return F.batch_norm(x, mean, variance, training=True), mean
+
+
+@pytest.mark.parametrize(
+    ("reason", "function"),
+    [
+        ("it writes to a tensor through diagonal", through_a_diagonal),
+        ("batch_norm updates its running statistics", with_statistics),
+    ],
+)
+def test_other_writes_run_uncompiled(device, reason, function):
+    assert reasons(check_function(function, randn(3, 5, 4, device=device)), "graph") == [reason]

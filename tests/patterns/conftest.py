@@ -1,0 +1,1 @@
+from passes.conftest import rewritten  # noqa: F401

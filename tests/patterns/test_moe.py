@@ -1,0 +1,125 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn import Parameter
+
+from helpers import check_function, randn, reasons
+
+TOKENS, WIDTH, INNER, SLOTS = 5, 16, 8, 2
+
+
+def inputs(device, experts=4):
+    x = randn(1, TOKENS, WIDTH, device=device)
+    sizes = [(WIDTH, experts), (experts, WIDTH, 2 * INNER), (experts, INNER, WIDTH)]
+    return x, *(Parameter(randn(*size, device=device) / 3) for size in sizes)
+
+
+def gated(activation):
+    return lambda z: activation(z[..., :INNER]) * z[..., INNER:]
+
+
+def clamped(z, up_limit=1.5):
+    gate, up = z[..., ::2].clamp(max=1.5), z[..., 1::2].clamp(-up_limit, up_limit)
+    return (up + 1) * (gate * torch.sigmoid(gate * 1.702))
+
+
+def batched(combine):
+    def function(x, router, gate_up, down):
+        weights, ids = (x[0] @ router).softmax(-1).topk(SLOTS)
+        rows, ids = x[0].repeat_interleave(SLOTS, 0), ids.flatten()
+        hidden = combine(torch.bmm(rows[:, None], gate_up[ids]).squeeze(1))
+        y = torch.bmm(hidden[:, None], down[ids]).view(-1, SLOTS, WIDTH)
+        return (y * weights[..., None]).sum(1)
+
+    return function
+
+
+def grouped(token_of):
+    def function(x, router, gate_up, down):
+        weights, ids = (x[0] @ router).softmax(-1).topk(SLOTS)
+        ids, order = ids.flatten().sort()
+        offsets = ids.float().histc(4, 0, 3).cumsum(0, dtype=torch.int32)
+        z = F.grouped_mm(x[0][token_of(order)].bfloat16(), gate_up, offs=offsets)
+        y = F.grouped_mm(gated(F.silu)(z), down, offs=offsets)
+        y = torch.empty_like(y).index_copy(0, order, y).view(-1, SLOTS, WIDTH)
+        return (y * weights[..., None]).sum(1)
+
+    return function
+
+
+def dense(absent):
+    def function(x, router, gate_up, down):
+        logits = x[0] @ router
+        top, ids = logits.topk(SLOTS)
+        scores = torch.full_like(logits, absent).scatter(1, ids, top).sigmoid()
+        rows = x[0].repeat(4, 1) * scores.T.reshape(-1, 1)
+        return torch.bmm(gated(F.silu)(torch.bmm(rows.view(4, -1, WIDTH), gate_up)), down).sum(0)
+
+    return function
+
+
+def fused(rewritten, function, *args, **settings):
+    graph = check_function(function, *args, **settings)
+    assert (graph["rewrites"], graph["refusals"], graph["bucketed"]) == ({"moe": 1}, [], True)
+    (call,) = rewritten("moe")
+    return call
+
+
+@pytest.mark.filterwarnings("ignore:.*every expert runs on every token")
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("silu", lambda x: x * x.sigmoid()),
+        ("gelu", F.gelu),
+        ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+        ("relu", F.relu),
+        ("relu2", lambda x: F.relu(x).square()),
+        ("sigmoid", torch.sigmoid),
+        ("tanh", torch.tanh),
+    ],
+)
+def test_the_activation_is_read(device, rewritten, name, activation):
+    call = fused(rewritten, batched(gated(activation)), *inputs(device))
+    assert (call["activation"], call["interleaved"]) == (name, False)
+
+
+def test_clamped_swiglu_is_not_silu(device, rewritten):
+    call = fused(rewritten, batched(clamped), *inputs(device))
+    found = [call[name] for name in ("activation", "interleaved", "alpha", "limit")]
+    assert found == ["clamped_swiglu", True, 1.702, 1.5]
+
+
+def test_more_than_64_experts(device, rewritten, poison):
+    assert fused(rewritten, batched(gated(F.silu)), *inputs(device, 150))["activation"] == "silu"
+
+
+def test_dense(device, rewritten, poison):
+    assert fused(rewritten, dense(-torch.inf), *inputs(device))["activation"] == "silu"
+
+
+def bf16_inputs(device):
+    x, router, *experts = inputs(device)
+    return x, router, *(Parameter(weight.bfloat16()) for weight in experts)
+
+
+def test_grouped(device, rewritten):
+    """The result is rounded to bf16, and is below 4: that is an error of at most 2**-6."""
+    function = grouped(lambda order: order // SLOTS)
+    assert fused(rewritten, function, *bf16_inputs(device), tolerance=2**-6)["activation"] == "silu"
+
+
+@pytest.mark.parametrize(
+    ("reason", "function", "make"),
+    [
+        ("uses softplus", batched(gated(F.softplus)), inputs),
+        ("no gated activation", batched(gated(lambda x: x * (1.702 * x).sigmoid())), inputs),
+        ("no gated activation", batched(lambda z: clamped(z, up_limit=1.0)), inputs),
+        ("no score is known to be zero", dense(-3.0), inputs),
+        ("not the tokens in slot order", grouped(lambda order: order % TOKENS), bf16_inputs),
+    ],
+)
+def test_look_alikes_are_refused(device, reason, function, make):
+    graph = check_function(function, *make(device))
+    (found,) = reasons(graph, "moe")
+    assert reason in found
+    assert graph["rewrites"] == {}
