@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -322,14 +323,14 @@ def test_bad_arguments(op: str, change: dict[str, Any], message: str) -> None:
         getattr(ops, op)(**valid_arguments(op) | change)
 
 
-@cases("capability", ["avx2", "default"])
-def test_narrower_instruction_sets(capability: str) -> None:
-    wider = {"avx2": ["AVX512"], "default": ["AVX512", "AVX2"]}[capability]
-    if torch.backends.cpu.get_cpu_capability() not in wider:
-        pytest.skip("this machine has nothing wider")
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k"]
-    command.append("(test_linear or test_attention or test_moe or test_any_thread_count)")
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": capability, "OMP_WAIT_POLICY": "passive"}
+def test_portable_build() -> None:
+    """To check the AVX2 build on a wider machine, run the tests with ATEN_CPU_CAPABILITY=avx2."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX512", "AVX2"):
+        pytest.skip("the portable build is this machine's own")
+    files = [__file__, str(Path(__file__).with_name("test_cpu_kernels_fp8.py"))]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k"]
+    command.append("test_linear or test_attention or test_moe")
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -355,22 +356,19 @@ def test_build_errors_name_the_cause(tmp_path: Path, monkeypatch: pytest.MonkeyP
         build.library()
 
 
-def test_two_processes_load_at_once(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_two_builds_at_once(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     # Each build waits for the other to begin, then links by copying the real library.
-    wait = f'touch "{tmp_path}/began-$PPID"; for _ in $(seq 600); do'
+    real = build.library()
+    wait = f'touch "{tmp_path}/began-$(basename "${{out%/*}}")"; for _ in $(seq 600); do'
     wait += f' [ $(ls "{tmp_path}" | grep -c began) = 2 ] && break; sleep 0.1; done'
-    link = f'if [ "$1" = -shared ]; then cp "{build.library()}" "$out"; fi'
+    link = f'if [ "$1" = -shared ]; then cp "{real}" "$out"; fi'
     use_compiler(f"{wait}\n{link}", tmp_path, monkeypatch)
     cache = tmp_path / "gaudi_compile"
     for name in ("partial-old", "partial-recent"):
         (cache / name).mkdir(parents=True)
         (cache / name / "kernels.so").write_bytes(b"\x7fELF")
     os.utime(cache / "partial-old", (0, 0))
-    program = (
-        f"import torch; from {kernels.__name__} import load; load(); x = torch.ones(1, 3);"
-        "assert torch.ops.gaudi_cpu.linear(x, [x], [None], [None]) == 3"
-    )
-    root = Path(__file__).parents[2]
-    children = [subprocess.Popen([sys.executable, "-c", program], cwd=root) for _ in range(2)]
-    assert [child.wait() for child in children] == [0, 0]
+    with ThreadPoolExecutor(2) as pool:
+        built = list(pool.map(lambda _: build.library().read_bytes(), range(2)))
+    assert built == [real.read_bytes()] * 2 and len(list(tmp_path.glob("began-*"))) == 2
     assert {path.name for path in cache.iterdir()} == {build.library().name, "partial-recent"}

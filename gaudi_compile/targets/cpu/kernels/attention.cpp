@@ -8,9 +8,14 @@
 // A task takes a block of queries of all the heads that share one KV head, as the rows of a single
 // matrix, and walks over the keys those rows can see. When there are too few tasks to keep the
 // threads busy, the keys are split as well and the partial results merged.
+//
+// With `fp8_scales` = (sq, sk, sv, sp), k and v are fp8, q becomes round8(q * (1 / sq), limit), the
+// scores gain the factor sq * sk, and the result is (round8(p * (1 / sp), limit) @ v) * sp * sv for
+// the normalised probabilities p. A task then keeps whole rows of scores, and keys are never split.
 #include <cmath>
 #include <numeric>
 
+#include "masks.h"
 #include "tensors.h"
 
 namespace gaudi_cpu {
@@ -21,50 +26,12 @@ constexpr int64_t kKeyBlock = 128;    // keys scored at once
 constexpr int64_t kStreamKeys = 384;  // the same with few rows, where longer runs prefetch better
 constexpr int64_t kSplitRows = 64;    // most rows in a task whose keys may be split
 constexpr int64_t kSplitKeys = 32;    // fewest keys worth a split
+constexpr int64_t kKeptScores = 1 << 17;  // scores in an fp8 task, which should stay in L2,
+constexpr int64_t kKeptRows = 48;         // unless that leaves fewer rows than this
 static_assert(kKeyBlock % kColumnBlock == 0 && kStreamKeys % kColumnBlock == 0);
 
-struct Span {
-  int64_t begin = 0, end = 0;
-
-  bool empty() const { return begin >= end; }
-  int64_t size() const { return end - begin; }
-  Span operator&(Span other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-  // The smallest span that holds both.
-  Span operator|(Span other) const {
-    if (empty() || other.empty()) return empty() ? other : *this;
-    return {std::min(begin, other.begin), std::max(end, other.end)};
-  }
-};
-
-// What a row of the mask adds to the scores of keys j onwards: -inf for a hidden key and from
-// `end` on.
-INLINE Vec mask_bias(const Values& mask, int64_t j, int64_t end) {
-  Vec bias{};
-  if (mask.dtype == Dtype::boolean) {
-    const bool* flags = reinterpret_cast<const bool*>(mask.data) + j * mask.stride;
-    bias = load(flags, end - j, mask.stride) == 0.f ? splat(-kInfinity) : Vec{};
-  } else if (mask) {
-    bias = mask.vector(j, end);
-  }
-  if (end - j >= kLanes) return bias;
-  return kLaneIndex < static_cast<int32_t>(end - j) ? bias : splat(-kInfinity);
-}
-
-// Keys 0..end, less those that the mask hides at either end.
-Span visible_keys(const Values& mask, int64_t end) {
-  if (!mask) return {0, end};
-  const auto hidden = [&](int64_t from, int64_t to) {
-    return sum_of(mask_bias(mask, from, to) == -kInfinity ? Vec{} : splat(1.f)) == 0.f;
-  };
-  int64_t begin = 0;
-  while (end >= kLanes && hidden(end - kLanes, end)) end -= kLanes;
-  while (end > 0 && hidden(end - 1, end)) --end;
-  while (begin + kLanes <= end && hidden(begin, begin + kLanes)) begin += kLanes;
-  while (begin < end && hidden(begin, begin + 1)) ++begin;
-  return {begin, end};
-}
+// What a logit counts for beside the largest one.
+float share(float logit, float peak) { return logit == peak ? 1.f : std::exp(logit - peak); }
 
 // The running softmax of some rows. With w = exp(score - peak): sum(w * v), the peak and sum(w).
 struct State {
@@ -100,6 +67,7 @@ struct Attention {
   Strides q_strides, k_strides, v_strides, mask_strides;
   float scale, softcap;  // softcap is 0 when there is none
   bool causal;
+  float limit = 0, sq = 1, sv = 1, sp = 1;  // limit is 0 when nothing is rounded to fp8
 
   int64_t tasks() const { return batches * kv_heads * ceil_div(queries, query_block); }
 
@@ -144,21 +112,13 @@ struct Attention {
     state.totals[row] += sum_of(totals);
   }
 
-  // Fills `state` from one of `splits` equal parts of the keys that the task can see.
-  void attend(const Task& t, int64_t split, int64_t splits, const State& state) const {
-    struct Row {
-      Values mask;
-      Span visible;
-    };
-    thread_local Scratch scratch;
-    const int64_t ldq = round_up(k.k, kLanes), block = t.rows <= kFewRows ? kStreamKeys : kKeyBlock;
-    float* wide_q = scratch.get(t.rows * (ldq + block));
-    float* scores = wide_q + t.rows * ldq;
-    c10::SmallVector<Row, kTaskRows> rows(t.rows);
+  // Widens a task's queries, describes its rows and clears `state`. Returns the keys it can see.
+  Span prepare(const Task& t, float* wide_q, int64_t ldq, Row* rows, const State& state) const {
     Span all;
     for (int64_t r = 0; r < t.rows; ++r) {
       const int64_t head = t.kv_head * group + r % group, query = t.query + r / group;
-      q.offset(q_strides(t.batch, head, query)).widen(wide_q + r * ldq, k.k);
+      const Values row = q.offset(q_strides(t.batch, head, query));
+      limit ? row.quantize(wide_q + r * ldq, k.k, sq, limit) : row.widen(wide_q + r * ldq, k.k);
       if (r % group > 0 && mask_strides.of[1] == 0) {
         rows[r] = rows[r - 1];
         continue;
@@ -170,24 +130,54 @@ struct Attention {
     std::fill_n(state.values, t.rows * ldv, 0.f);
     std::fill_n(state.peaks, t.rows, -kInfinity);
     std::fill_n(state.totals, t.rows, 0.f);
+    return all;
+  }
 
+  // Turns one row's `count` weights, which are all it has, into rounded probabilities.
+  void round_row(float* weights, int64_t count, float peak, float total, float sink) const {
+    const float top = std::max(peak, sink), own = share(peak, top);
+    const float factor = own / (own * total + share(sink, top)), inverse = 1.f / sp, most = limit;
+    for (int64_t j = 0; j < count; j += kLanes) {
+      store(weights + j, round8(load(weights + j) * factor * inverse, most));
+    }
+  }
+
+  // Fills `state` from one of `splits` equal parts of the keys that the task can see.
+  void attend(const Task& t, int64_t split, int64_t splits, const State& state) const {
+    thread_local Scratch scratch;
+    const int64_t ldq = round_up(k.k, kLanes), block = t.rows <= kFewRows ? kStreamKeys : kKeyBlock;
+    const int64_t run = limit ? k.n : block;  // keys weighed at once
+    const int64_t ld = limit ? round_up(run, kColumnBlock) + kLanes : block;
+    float* wide_q = scratch.get(t.rows * (ldq + ld));
+    float* scores = wide_q + t.rows * ldq;
+    c10::SmallVector<Row, kTaskRows> rows(t.rows);
+    const Span all = prepare(t, wide_q, ldq, rows.data(), state);
     Matrix head_k = k, head_v = v;
     head_k.data += k_strides(t.batch, t.kv_head, 0) * size_of(k.dtype);
     head_v.data += v_strides(t.batch, t.kv_head, 0) * size_of(v.dtype);
     const int64_t end = all.begin + all.size() * (split + 1) / splits;
-    for (int64_t j = all.begin + all.size() * split / splits; j < end; j += block) {
-      const Span keys{j, std::min(j + block, end)};
-      Span active;  // the rows that see some of these keys
-      for (int64_t r = 0; r < t.rows; ++r) {
-        if (!(rows[r].visible & keys).empty()) active = active | Span{r, r + 1};
-      }
-      matmul(wide_q + active.begin * ldq, ldq, active.size(), head_k.rows(j, keys.size()), scores,
-             block);
+    for (int64_t first = all.begin + all.size() * split / splits; first < end; first += run) {
+      const Span keys{first, std::min(first + run, end)}, active = active_rows(rows, keys);
+      const auto for_blocks = [&](auto f) {
+        for (int64_t j = first; j < keys.end; j += block) {
+          const Span part = keys & Span{j, j + block};
+          const Span seeing = run <= block ? active : active_rows(rows, part);
+          f(part, seeing, scores + seeing.begin * ld + j - first);
+        }
+      };
+      for_blocks([&](Span part, Span r, float* to) {
+        matmul(wide_q + r.begin * ldq, ldq, r.size(), head_k.rows(part.begin, part.size()), to, ld);
+      });
       for (int64_t r = active.begin; r < active.end; ++r) {
-        weigh(scores + (r - active.begin) * block, keys, rows[r].visible, rows[r].mask, state, r);
+        weigh(scores + r * ld, keys, rows[r].visible, rows[r].mask, state, r);
+        if (!limit) continue;
+        round_row(scores + r * ld, keys.size(), state.peaks[r], state.totals[r],
+                  sinks ? sinks[t.kv_head * group + r % group] : -kInfinity);
       }
-      matmul(scores, block, active.size(), head_v.rows(j, keys.size()).t(),
-             state.values + active.begin * ldv, ldv, /*accumulate=*/true);
+      for_blocks([&](Span part, Span r, const float* weights) {
+        matmul(weights, ld, r.size(), head_v.rows(part.begin, part.size()).t(),
+               state.values + r.begin * ldv, ldv, /*accumulate=*/true);
+      });
     }
   }
 
@@ -196,17 +186,22 @@ struct Attention {
     c10::SmallVector<float, 16> shares(states.size());
     for (int64_t r = 0; r < t.rows; ++r) {
       const int64_t head = t.kv_head * group + r % group, query = t.query + r / group;
+      const int64_t first = ((t.batch * heads + head) * queries + query) * v.k;
+      if (limit) {  // the rounded probabilities were normalised already
+        for (int64_t d = 0; d < v.k; d += kLanes) {
+          out.put(first + d, load(states[0].values + r * ldv + d) * sp * sv, v.k - d);
+        }
+        continue;
+      }
       const float sink = sinks ? sinks[head] : -kInfinity;
       float peak = sink;
       for (const State& state : states) peak = std::max(peak, state.peaks[r]);
-      const auto share = [&](float logit) { return logit == peak ? 1.f : std::exp(logit - peak); };
       // With nothing visible the peak is -inf and the total 1, which leaves zeros.
-      float total = share(sink);
+      float total = share(sink, peak);
       for (size_t s = 0; s < states.size(); ++s) {
-        shares[s] = share(states[s].peaks[r]);
+        shares[s] = share(states[s].peaks[r], peak);
         total += shares[s] * states[s].totals[r];
       }
-      const int64_t first = ((t.batch * heads + head) * queries + query) * v.k;
       for (int64_t d = 0; d < v.k; d += kLanes) {
         Vec sum{};
         for (size_t s = 0; s < states.size(); ++s) {
@@ -221,7 +216,7 @@ struct Attention {
     const int64_t count = tasks(), rows = query_block * group, floats = State::floats(rows, ldv);
     const int64_t threads = threads_for(batches * heads * queries * k.n * (k.k + v.k));
     int64_t splits = 1;
-    if (rows <= kSplitRows && count < 4 * threads) {
+    if (!limit && rows <= kSplitRows && count < 4 * threads) {
       splits = std::min(threads / std::gcd(count, threads), k.n / kSplitKeys);
     }
     if (splits <= 1) {
@@ -277,8 +272,14 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Op
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
                  double scale, bool causal, std::optional<double> softcap,
-                 const OptionalTensor& sinks) {
+                 const OptionalTensor& sinks, const OptionalTensor& fp8_scales, double limit) {
   check_arguments(q, k, v, mask, softcap, sinks);
+  if (given(fp8_scales)) {
+    check_fp32(*fp8_scales, "attention: fp8_scales");
+    check_shape(*fp8_scales, {4}, "attention: fp8_scales");
+    check_limit(limit, "attention: limit");
+    TORCH_CHECK(k.scalar_type() == at::kFloat8_e4m3fn, "attention: fp8_scales needs fp8 k and v");
+  }
   Tensor out = empty({q.size(0), q.size(1), q.size(2), v.size(3)}, q.scalar_type());
   if (out.numel() == 0) return out;
   const Tensor keys = k.stride(3) == 1 ? k : k.contiguous();
@@ -290,8 +291,6 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Option
   a.kv_heads = k.size(1);
   a.group = a.heads / a.kv_heads;
   a.queries = q.size(2);
-  const int64_t blocks = ceil_div(a.queries, std::max<int64_t>(kTaskRows / a.group, 1));
-  a.query_block = ceil_div(a.queries, blocks);
   a.ldv = round_up(v.size(3), kColumnBlock);
   a.q = Values(q);
   a.k = matrix_of(keys, "attention: k");
@@ -308,6 +307,17 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Option
   a.scale = scale;
   a.softcap = softcap.value_or(0);
   a.causal = causal;
+  int64_t rows = kTaskRows;
+  if (given(fp8_scales)) {
+    const Values scales(*fp8_scales);
+    a.limit = limit;
+    a.sq = scales[0];
+    a.scale = a.scale * a.sq * scales[1];
+    a.sv = scales[2];
+    a.sp = scales[3];
+    rows = std::clamp(kKeptScores / (a.k.n + 1), kKeptRows, kTaskRows);
+  }
+  a.query_block = ceil_div(a.queries, ceil_div(a.queries, std::max<int64_t>(rows / a.group, 1)));
   a.run(Output(out));
   return out;
 }
@@ -317,7 +327,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Option
 TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
   m.def(
       "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal, "
-      "float? softcap, Tensor? sinks) -> Tensor");
+      "float? softcap, Tensor? sinks, Tensor? fp8_scales=None, float limit=0.0) -> Tensor");
   m.impl("attention", c10::DispatchKey::CPU, TORCH_FN(attention));
 }
 

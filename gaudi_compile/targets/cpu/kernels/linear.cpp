@@ -1,4 +1,7 @@
 // gaudi_cpu::linear: cat([x @ w.T * scale + bias for each weight], -1).
+//
+// With `x_scale` (0-dim, or [..., 1] for one per row), x is replaced by
+// round8(x * (1 / x_scale), limit), and the product is multiplied by x_scale before the bias.
 #include "tensors.h"
 
 namespace gaudi_cpu {
@@ -25,8 +28,7 @@ Part check_part(const Tensor& weight, const OptionalTensor& bias, const Optional
     part.affine.bias = Values(*bias);
   }
   if (given(scale)) {
-    TORCH_CHECK(scale->scalar_type() == at::kFloat, "linear: a scale must be float32, got ",
-                scale->scalar_type());
+    check_fp32(*scale, "linear: a scale");
     if (scale->dim() > 0) check_shape(*scale, {weight.size(0)}, "linear: a scale");
     part.affine.scale = Values(*scale);
   }
@@ -46,8 +48,24 @@ Tensor widen(const Tensor& x) {
   return wide;
 }
 
+// x as contiguous fp32, divided by its scales and rounded to fp8.
+Tensor quantize(const Tensor& x, const RowScales& scales) {
+  const Tensor dense = x.contiguous(), wide = empty({x.numel()}, at::kFloat);
+  if (x.numel() == 0) return wide;
+  float* to = wide.mutable_data_ptr<float>();
+  const Values from(dense);
+  const int64_t k = x.size(-1);
+  at::parallel_for(0, x.numel() / k, ceil_div(kWidenGrain, k), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      from.offset(i * k).quantize(to + i * k, k, scales[i], scales.limit);
+    }
+  });
+  return wide;
+}
+
 struct Product {
   const float* x;
+  const RowScales& x_scales;
   Output out;
   int64_t ldo;
 
@@ -61,8 +79,9 @@ struct Product {
     const Output to = out;
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t first = (row + i) * ldo + part.column;
+      const float x_scale = x_scales[row + i];
       for (int64_t j = begin; j < end; j += kLanes) {
-        to.put(first + j, affine(load(sums + i * ld + j - begin), j, end), end - j);
+        to.put(first + j, affine(load(sums + i * ld + j - begin), j, end, x_scale), end - j);
       }
     }
   }
@@ -101,12 +120,14 @@ struct Product {
 };
 
 Tensor linear(const Tensor& x, at::TensorList weights, const c10::List<OptionalTensor>& biases,
-              const c10::List<OptionalTensor>& scales) {
+              const c10::List<OptionalTensor>& scales, const OptionalTensor& x_scale,
+              double limit) {
   check_float(x, "linear: x");
   TORCH_CHECK(x.dim() >= 1, "linear: x must have at least one axis");
   TORCH_CHECK(!weights.empty(), "linear: needs at least one weight");
   TORCH_CHECK(biases.size() == weights.size() && scales.size() == weights.size(),
               "linear: biases and scales must have the same length as weights");
+  const RowScales x_scales(x, x_scale, limit, "linear: x_scale", "linear: limit");
   const int64_t k = x.size(-1);
   c10::SmallVector<Part, 4> parts;
   int64_t n = 0;
@@ -119,8 +140,8 @@ Tensor linear(const Tensor& x, at::TensorList weights, const c10::List<OptionalT
   Tensor out = empty(shape, x.scalar_type());
   if (out.numel() == 0) return out;
 
-  const Tensor wide = widen(x);
-  const Product product{wide.const_data_ptr<float>(), Output(out), n};
+  const Tensor wide = x_scales ? quantize(x, x_scales) : widen(x);
+  const Product product{wide.const_data_ptr<float>(), x_scales, Output(out), n};
   const int64_t m = out.numel() / n, shares = threads_for(m * n * k);
   at::parallel_for(0, shares, 1, [&](int64_t begin, int64_t end) {
     for (int64_t share = begin; share < end; ++share) {
@@ -137,7 +158,9 @@ Tensor linear(const Tensor& x, at::TensorList weights, const c10::List<OptionalT
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
-  m.def("linear(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] scales) -> Tensor");
+  m.def(
+      "linear(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] scales, "
+      "Tensor? x_scale=None, float limit=0.0) -> Tensor");
   m.impl("linear", c10::DispatchKey::CPU, TORCH_FN(linear));
 }
 

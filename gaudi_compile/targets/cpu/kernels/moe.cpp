@@ -4,6 +4,10 @@
 // e = ids[t, k]. An id outside 0..E-1 adds nothing. Gate and up are the two halves of gate_up's
 // output, or its even and odd entries if `interleaved`.
 //
+// With `x_scale` (0-dim or [T, 1]), x is rounded to fp8 as in linear, and each row h of hidden
+// activations becomes round8(h * (1 / s), fp8_limit) * s, where s is `hidden_scale[e]` if given and
+// (max|h| + 1e-8) / fp8_limit otherwise.
+//
 // Choices are grouped by expert. One parallel region computes their hidden activations. In a
 // second, each task owns some columns of the result and adds the experts to them in order, which
 // makes the sums deterministic.
@@ -71,8 +75,7 @@ class Projection {
       bias_stride_ = bias->stride(0);
     }
     if (given(scale)) {
-      TORCH_CHECK(scale->scalar_type() == at::kFloat, "moe: a scale must be float32, got ",
-                  scale->scalar_type());
+      check_fp32(*scale, "moe: a scale");
       check_shape(*scale, shape, "moe: a scale");
       affine_.scale = Values(*scale);
       scale_stride_ = scale->stride(0);
@@ -80,18 +83,20 @@ class Projection {
   }
 
   // Outputs begin..end of one expert, scaled and biased, for contiguous rows of x.
+  // `x_scales` is null or has one entry per row.
   void apply(int64_t expert, const float* x, int64_t rows, int64_t begin, int64_t end, float* out,
-             int64_t ldo) const {
+             int64_t ldo, const float* x_scales = nullptr) const {
     Matrix weight = weight_.rows(begin, end - begin);
     weight.data += expert * weight_stride_ * size_of(weight.dtype);
     matmul(x, weight.k, rows, weight, out, ldo);
     const Affine affine{affine_.scale.offset(expert * scale_stride_),
                         affine_.bias.offset(expert * bias_stride_)};
-    if (!affine.scale && !affine.bias) return;
+    if (!affine.scale && !affine.bias && !x_scales) return;
     for (int64_t i = 0; i < rows; ++i) {
+      const float x_scale = x_scales ? x_scales[i] : 1.f;
       for (int64_t j = begin; j < end; j += kLanes) {
         float* sums = out + i * ldo + j - begin;
-        store(sums, affine(load(sums), j, end));
+        store(sums, affine(load(sums), j, end, x_scale));
       }
     }
   }
@@ -151,21 +156,32 @@ struct Moe {
   Activation activation;
   bool interleaved;
   Routing routing;
+  RowScales x_scales;
+  Values hidden_scales;
 
   // Hidden units begin..end of a group's choices.
   void expand(const Group& group, int64_t begin, int64_t end, float* hidden) const {
     thread_local Scratch scratch;
     const int64_t count = end - begin, half = round_up(count, kColumnBlock), ld = 2 * half + kLanes;
-    float* z = scratch.get(group.rows * (ld + width));
+    float* z = scratch.get(group.rows * (ld + width + 1));
     float* rows = z + group.rows * ld;
+    float* scales = x_scales ? rows + group.rows * width : nullptr;
     for (int64_t i = 0; i < group.rows; ++i) {
-      x.offset(routing.choices[group.first + i].token * x_stride).widen(rows + i * width, width);
+      const int64_t token = routing.choices[group.first + i].token;
+      const Values row = x.offset(token * x_stride);
+      if (scales) {
+        scales[i] = x_scales[token];
+        row.quantize(rows + i * width, width, scales[i], x_scales.limit);
+      } else {
+        row.widen(rows + i * width, width);
+      }
     }
     if (interleaved) {
-      gate_up.apply(group.expert, rows, group.rows, 2 * begin, 2 * end, z, ld);
+      gate_up.apply(group.expert, rows, group.rows, 2 * begin, 2 * end, z, ld, scales);
     } else {
-      gate_up.apply(group.expert, rows, group.rows, begin, end, z, ld);
-      gate_up.apply(group.expert, rows, group.rows, inner + begin, inner + end, z + half, ld);
+      gate_up.apply(group.expert, rows, group.rows, begin, end, z, ld, scales);
+      gate_up.apply(group.expert, rows, group.rows, inner + begin, inner + end, z + half, ld,
+                    scales);
     }
     for (int64_t i = 0; i < group.rows; ++i, z += ld) {
       for (int64_t j = 0; j < count; j += kLanes) {
@@ -179,6 +195,24 @@ struct Moe {
           up = load(z + half + j);
         }
         store(hidden + (group.first + i) * inner + begin + j, activation(gate, up), count - j);
+      }
+    }
+  }
+
+  // Rounds a group's finished hidden activations to fp8, in place.
+  void round_hidden(const Group& group, float* hidden) const {
+    const int64_t count = inner;
+    const float limit = x_scales.limit;
+    for (int64_t i = 0; i < group.rows; ++i) {
+      float* h = hidden + (group.first + i) * count;
+      Vec peaks{};
+      for (int64_t j = 0; j < count && !hidden_scales; j += kLanes) {
+        peaks = max(peaks, abs(load(h + j, count - j)));
+      }
+      const float s = hidden_scales ? hidden_scales[group.expert] : (max_of(peaks) + 1e-8f) / limit;
+      const float inverse = 1.f / s;
+      for (int64_t j = 0; j < count; j += kLanes) {
+        store(h + j, round8(load(h + j, count - j) * inverse, limit) * s, count - j);
       }
     }
   }
@@ -217,6 +251,10 @@ struct Moe {
       const int64_t begin = task % blocks * kHiddenColumns;
       expand(routing.groups[task / blocks], begin, std::min(begin + kHiddenColumns, inner), hidden);
     });
+    if (x_scales) {
+      run_tasks(groups, threads_for(choices * inner),
+                [&](int64_t task) { round_hidden(routing.groups[task], hidden); });
+    }
 
     const int64_t shares = round_up(ceil_div(width, kOutputColumns), threads);
     const int64_t columns = round_up(ceil_div(width, shares), kColumnBlock);
@@ -232,7 +270,8 @@ struct Moe {
 Tensor moe(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate_up,
            const Tensor& down, const OptionalTensor& gate_up_bias, const OptionalTensor& down_bias,
            std::string_view activation, bool interleaved, double alpha, double limit,
-           const OptionalTensor& gate_up_scale, const OptionalTensor& down_scale) {
+           const OptionalTensor& gate_up_scale, const OptionalTensor& down_scale,
+           const OptionalTensor& x_scale, const OptionalTensor& hidden_scale, double fp8_limit) {
   check_float(x, "moe: x");
   check_float(weights, "moe: weights");
   TORCH_CHECK(x.dim() == 2 && ids.dim() == 2, "moe: x and ids must be 2-D");
@@ -243,6 +282,11 @@ Tensor moe(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tens
   check_shape(weights, ids.sizes(), "moe: weights");
   check_shape(down, {experts, width, inner}, "moe: down");
   check_shape(gate_up, {experts, 2 * inner, width}, "moe: gate_up");
+  if (given(hidden_scale)) {
+    TORCH_CHECK(given(x_scale), "moe: hidden_scale needs x_scale");
+    check_fp32(*hidden_scale, "moe: hidden_scale");
+    check_shape(*hidden_scale, {experts}, "moe: hidden_scale");
+  }
   const Moe layer{Values(x),
                   x.stride(0),
                   tokens,
@@ -252,7 +296,9 @@ Tensor moe(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tens
                   Projection(down, down_bias, down_scale, "moe: down"),
                   {parse_activation(activation), float(alpha), float(limit)},
                   interleaved,
-                  route(ids, weights, experts)};
+                  route(ids, weights, experts),
+                  RowScales(x, x_scale, fp8_limit, "moe: x_scale", "moe: fp8_limit"),
+                  given(hidden_scale) ? Values(*hidden_scale) : Values()};
   Tensor out = empty({tokens, width}, x.scalar_type());
   if (out.numel() > 0) layer.run(Output(out));
   return out;
@@ -264,7 +310,8 @@ TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
   m.def(
       "moe(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, "
       "Tensor? gate_up_bias, Tensor? down_bias, str activation, bool interleaved, float alpha, "
-      "float limit, Tensor? gate_up_scale=None, Tensor? down_scale=None) -> Tensor");
+      "float limit, Tensor? gate_up_scale=None, Tensor? down_scale=None, Tensor? x_scale=None, "
+      "Tensor? hidden_scale=None, float fp8_limit=0.0) -> Tensor");
   m.impl("moe", c10::DispatchKey::CPU, TORCH_FN(moe));
 }
 

@@ -213,6 +213,18 @@ INLINE Vec tanh(Vec x) {
   return x * x < 0.09f ? series : 2.f * sigmoid(2.f * x) - 1.f;
 }
 
+// Rounding to fp8
+
+INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7FFFFFFF); }
+
+// y clamped to +-limit and rounded to the nearest e4m3 value, ties to even. NaN stays NaN.
+INLINE Vec round8(Vec y, float limit) {
+  const Vec magnitude = min(abs(y), splat(limit));
+  // The last place of `shift` is e4m3's spacing at this magnitude, so the addition rounds to it.
+  const Vec shift = max(Vec(Bits(magnitude) & 0x7F800000), splat(0x1p-6f)) * 0x1p20f;
+  return Vec(Bits(magnitude + shift - shift) | (Bits(y) & 0x80000000));
+}
+
 // Memory
 
 // A 64-byte aligned buffer that only grows, meant to be thread_local.

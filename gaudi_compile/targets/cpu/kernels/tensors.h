@@ -101,14 +101,62 @@ struct Values {
   void widen(float* to, int64_t count) const {
     for (int64_t i = 0; i < count; i += kLanes) store(to + i, vector(i, count), count - i);
   }
+
+  // Widens to round8(value * (1 / scale), limit).
+  void quantize(float* to, int64_t count, float scale, float limit) const {
+    const Values from = *this;
+    const float inverse = 1.f / scale;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store(to + i, round8(from.vector(i, count) * inverse, limit), count - i);
+    }
+  }
 };
 
-// An optional scale and bias for each row of a weight.
+inline void check_fp32(const Tensor& t, const char* name) {
+  TORCH_CHECK(t.scalar_type() == at::kFloat, name, " must be float32, got ", t.scalar_type());
+}
+
+inline void check_limit(double limit, const char* name) {
+  TORCH_CHECK(limit == 240 || limit == 448, name, " must be 240 or 448, got ", limit);
+}
+
+// How the rows of an activation x are rounded to fp8. False if they are not.
+class RowScales {
+ public:
+  RowScales(const Tensor& x, const OptionalTensor& scale, double limit, const char* name,
+            const char* limit_name)
+      : limit(limit) {
+    if (!given(scale)) return;
+    check_fp32(*scale, name);
+    check_limit(limit, limit_name);
+    if (scale->dim() > 0) {
+      at::DimVector shape(x.sizes());
+      shape.back() = 1;
+      check_shape(*scale, shape, name);
+      stride_ = 1;
+    }
+    dense_ = scale->contiguous();
+    data_ = dense_.const_data_ptr<float>();
+  }
+
+  explicit operator bool() const { return data_ != nullptr; }
+  float operator[](int64_t row) const { return data_ ? data_[row * stride_] : 1.f; }
+
+  const float limit;
+
+ private:
+  Tensor dense_;
+  const float* data_ = nullptr;
+  int64_t stride_ = 0;
+};
+
+// An optional scale and bias for each row of a weight. `x_scale` is that of the row of x.
 struct Affine {
   Values scale, bias;
 
-  INLINE Vec operator()(Vec sums, int64_t i, int64_t end) const {
+  INLINE Vec operator()(Vec sums, int64_t i, int64_t end, float x_scale) const {
     if (scale) sums *= scale.vector(i, end);
+    sums *= x_scale;
     return bias ? sums + bias.vector(i, end) : sums;
   }
 };
