@@ -44,8 +44,14 @@ def define(schema: str) -> None:
     formals = torch._C.parse_schema(schema).arguments
     defaults = {formal.name: formal.default_value for formal in formals}
 
+    # A planted schema may be an older one, which lacks the arguments that were added since.
+    newest = torch._C.parse_schema(schemas().get(overload, schema)).arguments
+    absent = {formal.name: formal.default_value for formal in newest}
+
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SimpleNamespace:
-        return SimpleNamespace(**defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+        return SimpleNamespace(
+            **absent | defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        )
 
     # The device lends its tensors to this CPU kernel, which no other caller may use.
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,188 @@
+"""Compares compiled with stock generation for every causal-LM type that transformers registers.
+
+    python benchmarks/all_models.py              go on from where the last run stopped
+    python benchmarks/all_models.py llama gpt2   run these again
+    python benchmarks/all_models.py --retry      run again all that fall short in any way
+    python benchmarks/all_models.py --real       also download and run four trained models
+
+Each model runs on the emulator, in a process of its own. Results are kept in build/all_models/,
+and docs/models.md is written from them. The exit status is 1 if any model is wrong or crashes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import json
+import multiprocessing
+import resource
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import gaudi_compile
+from gaudi_compile import emulator
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+import all_models_configs as configs  # noqa: E402
+import all_models_page as page  # noqa: E402
+import all_models_real as real  # noqa: E402
+
+import helpers  # noqa: E402
+import zoo  # noqa: E402
+
+PROMPT_LENGTHS, STEPS, BUCKET_SIZE = [9, 14, 5], 5, 16
+MEMORY_LIMIT = 6 * 2**30
+Run = Callable[[Any], torch.Tensor]
+
+
+class AttentionCounter(torch.overrides.TorchFunctionMode):
+    """Counts the attention blocks of a stock call, so that one which no pattern saw is noticed."""
+
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        result = func(*args, **(kwargs or {}))
+        if name == "softmax" and result.ndim >= 3:
+            self.count += result.shape[-2] == max(PROMPT_LENGTHS) <= result.shape[-1]
+        self.count += name == "scaled_dot_product_attention"
+        return result
+
+
+def small_model(model_type: str) -> tuple[Any, Run, int]:
+    """The model, a function from it to logits, and its number of attention blocks."""
+    *smaller, largest = configs.candidates(model_type)
+    for settings in smaller:
+        with contextlib.suppress(Exception):  # the last candidate's failure is reported
+            return _built(model_type, settings)
+    return _built(model_type, largest)
+
+
+def _draw(model: Any, path: str, old: torch.Tensor, seed: int, draw: Any = zoo._draw) -> Any:
+    """The zoo's initialisation, but a kind of parameter that it does not know stays as it is."""
+    try:
+        return draw(model, path, old, seed)
+    except (AttributeError, IndexError, NotImplementedError):
+        return old
+
+
+def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
+    with mock.patch.object(zoo, "_draw", _draw):
+        model = zoo.build(model_type, config).to("hpu")
+    inputs = helpers.batch(PROMPT_LENGTHS, "hpu")
+    settings = {"do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
+
+    def run(model: Any, steps: int = STEPS) -> torch.Tensor:
+        return torch.stack(helpers.generate(model, inputs, steps, **settings).logits)
+
+    with AttentionCounter() as attention:
+        run(model, 1)
+    return model, run, attention.count
+
+
+def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
+    """``save`` is first told what it would mean if the process died in the next step."""
+    outcome = "unbuilt"
+    try:
+        save({"outcome": outcome, "reason": "the stock model ran out of time or memory"})
+        model, run, blocks = real.load(name) if name in real.MODELS else small_model(name)
+        stock = run(model).cpu()
+        if stock.isnan().any() or not torch.equal(stock, run(model).cpu()):
+            raise ValueError("the stock logits are NaN or differ from run to run")
+        outcome = "crash"
+        save({"outcome": outcome, "reason": "it died or ran out of time"})
+        with gaudi_compile.record() as report:
+            ours = run(helpers.compiled(model, bucket_size=BUCKET_SIZE)).cpu()
+        error = torch.where(ours == stock, 0, ours - stock).abs().max().item()
+    except Exception as failure:  # noqa: BLE001  (whatever a model raises is its result)
+        reason = " ".join(f"{type(failure).__name__}: {failure}".split())
+        save({"outcome": outcome, "reason": reason, "traceback": traceback.format_exc()})
+        return
+    is_exact = error <= helpers.TOLERANCE and torch.equal(ours.argmax(-1), stock.argmax(-1))
+    outcome = "exact" if is_exact else "wrong"
+    save({"outcome": outcome, "error": error, "attention_blocks": blocks, **report.to_dict()})
+
+
+def in_a_child(name: str, path: Path, seconds: int) -> None:
+    pending = path.with_suffix(".pending")
+
+    def save(result: dict[str, Any]) -> None:
+        pending.write_text(json.dumps(result, indent=1))
+
+    def child() -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+        resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+        compare(name, save)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(5 * seconds)  # one that hangs uses no CPU time
+    process.kill()
+    process.join()
+    pending.replace(path)
+
+
+def prepare() -> None:
+    """Do once, before forking, the imports that a first compilation makes."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    emulator.install()
+    compare("llama", lambda result: None)
+    torch.compiler.reset()
+    gc.freeze()
+    gc.set_threshold(200_000)  # tracing makes many objects and little garbage
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", help="model types to run again")
+    parser.add_argument("--retry", action="store_true")
+    parser.add_argument("--real", action="store_true")
+    parser.add_argument("--seconds", type=int, default=300, help="CPU time limit for one model")
+    parser.add_argument("--state", type=Path, default=ROOT / "build" / "all_models")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "models.md")
+    args = parser.parse_args()
+
+    types = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    paths = {n: args.state / f"{n.replace('/', '--')}.json" for n in [*types, *real.MODELS]}
+    if unknown := set(args.names) - set(paths):
+        parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
+
+    def result(name: str) -> dict[str, Any] | None:
+        return json.loads(paths[name].read_text()) if paths[name].exists() else None
+
+    names = args.names or [
+        name
+        for name in (paths if args.real else types)
+        if (found := result(name)) is None or (args.retry and not page.is_complete(found))
+    ]
+    args.state.mkdir(parents=True, exist_ok=True)
+    if names:
+        prepare()
+    for name in names:
+        in_a_child(name, paths[name], args.seconds)
+        print(page.row(name, result(name)), flush=True)
+
+    small, trained = ({name: result(name) for name in group} for group in (types, real.MODELS))
+    args.page.write_text(page.render(small, trained))
+    results = filter(None, [*small.values(), *trained.values()])
+    return any(found["outcome"] in ("wrong", "crash") for found in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,115 @@
+"""Writes docs/models.md from the results of all_models.py."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+
+Result = dict[str, Any]
+_OUTCOMES = {
+    "complete": "Exact, fully fused and bucketed",
+    "exact": "Exact, but not fully fused or not bucketed",
+    "wrong": "Wrong",
+    "crash": "Runs in stock, fails compiled",
+    "unbuilt": "No small stock model could be built and run",
+    "not run": "Not run yet",
+}
+_HEADER = "| Model | Exact | Fused | Bucketed | Rewrites, or why not |\n|---|---|---|---|---|"
+_PAGE = """\
+# Models
+
+`python benchmarks/all_models.py --real` writes this page. It ran on the [emulator](emulator.md),
+with torch {torch} and transformers {transformers}. Nothing here ran on a Gaudi card.
+
+For each causal-LM type that transformers registers, the command shrinks the default config to
+one layer of each kind that it lists, and builds it with random weights and the type's default
+attention. It generates 5 tokens for a left-padded batch of 3, across a bucket boundary, stock and
+compiled. A checkpoint whose config turns on other features can trace to another graph.
+
+The command goes on from where it stopped, so a type that is "not run yet" is run by the next call.
+
+- **Exact**: the same tokens as stock, and fp32 logits within 1e-3.
+- **Fused**: no graph break, no pattern refused, and one fused op for each attention block that the
+  stock model runs. A model with no attention does not count as fused.
+- **Bucketed**: every graph is compiled at bucket sizes.
+
+| Result | Types |
+|---|---|
+{counts}
+
+## Causal language models
+
+{small}
+
+## Trained encoder, encoder-decoder and vision models
+
+{trained}
+"""
+
+
+def _unfused(result: Result) -> list[str]:
+    graphs, blocks = result["graphs"], result["attention_blocks"]
+    refusals = [refusal for graph in graphs for refusal in graph["refusals"]]
+    reasons = [f"{r['pattern']}: {r['reason']}" for r in refusals if r["pattern"] != "padding"]
+    reasons += [f"graph break: {g['graph_break']}" for g in graphs if g["graph_break"]][:1]
+    fused = max((graph["rewrites"].get("attention", 0) for graph in graphs), default=0)
+    if not blocks:
+        reasons.append("it has no softmax attention")
+    elif fused < blocks and not reasons:
+        reasons.append(f"{fused} of {blocks} attention blocks are fused")
+    return reasons
+
+
+def _is_bucketed(result: Result) -> bool:
+    return bool(result["graphs"]) and all(graph["bucketed"] for graph in result["graphs"])
+
+
+def is_complete(result: Result) -> bool:
+    return result["outcome"] == "exact" and not _unfused(result) and _is_bucketed(result)
+
+
+def _cell(text: str) -> str:
+    text = re.sub(r"(/[\w.-]+)+/", "", " ".join(text.split())).replace("|", "/")
+    return text if len(text) <= 140 else text[:137] + "..."
+
+
+def row(name: str, result: Result | None) -> str:
+    if result is None:
+        return f"| {name} | | | | not run yet |"
+    if result["outcome"] == "unbuilt":
+        return f"| {name} | | | | no stock model: {_cell(result['reason'])} |"
+    if result["outcome"] == "crash":
+        return f"| {name} | **fails** | | | {_cell(result['reason'])} |"
+    graphs, unfused = result["graphs"], _unfused(result)
+    padding = [r["reason"] for g in graphs for r in g["refusals"] if r["pattern"] == "padding"]
+    notes = list(dict.fromkeys(unfused + padding))[:3]
+    notes = notes or [", ".join(sorted({name for g in graphs for name in g["rewrites"]}))]
+    exact = "yes" if result["outcome"] == "exact" else f"**no** ({result['error']:.2g})"
+    fused, bucketed = ("yes" if flag else "no" for flag in (not unfused, _is_bucketed(result)))
+    return f"| {name} | {exact} | {fused} | {bucketed} | {'; '.join(map(_cell, notes))} |"
+
+
+def render(small: dict[str, Result | None], trained: dict[str, Result | None]) -> str:
+    def table(results: dict[str, Result | None]) -> str:
+        return "\n".join([_HEADER, *(row(name, result) for name, result in results.items())])
+
+    counts = Counter(
+        "not run" if result is None else "complete" if is_complete(result) else result["outcome"]
+        for result in small.values()
+    )
+    lines = [
+        f"| {title} | {counts[key]} |"
+        for key, title in _OUTCOMES.items()
+        if counts[key] or key != "not run"
+    ]
+    return _PAGE.format(
+        torch=torch.__version__,
+        transformers=transformers.__version__,
+        counts="\n".join([*lines, f"| All | {len(small)} |"]),
+        small=table(small),
+        trained=table(trained),
+    )

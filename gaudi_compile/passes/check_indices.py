@@ -1,0 +1,43 @@
+"""Checks the indices that come from the caller before generated CPU code uses them.
+
+That code has bounds checks of its own, but one that fails in a parallel loop ends the process. A
+bad token id or a full cache must raise, as it does in eager code.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from gaudi_compile.ir import Builder, Spec, aten, is_op, shape, spec
+from gaudi_compile.ops import gaudi
+
+_ALONG_AN_AXIS = (
+    aten.index_select, aten.index_copy, aten.index_add, aten.gather, aten.scatter, aten.scatter_add,
+)  # fmt: skip
+
+
+def check_indices(graph: fx.Graph) -> None:
+    from_caller: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        like = node.meta.get("spec")
+        is_integer = isinstance(like, Spec) and not like.dtype.is_floating_point
+        if is_integer and (node.op == "placeholder" or from_caller & set(node.all_input_nodes)):
+            from_caller.add(node)
+        for index, axis, wraps in _indices(node):
+            if index in from_caller and spec(index).dtype.itemsize >= 4:
+                args, like = (index, shape(node.args[0])[axis], wraps), spec(index).like()
+                checked = Builder(node).call(gaudi.checked_index.default, *args, like=like)
+                node.replace_input_with(index, checked)
+
+
+def _indices(node: Any) -> list[tuple[Any, int, bool]]:
+    """Each index of the node, the axis that it indexes, and whether it may count from the end."""
+    if is_op(node, aten.embedding):
+        return [(node.args[1], 0, False)]
+    if is_op(node, *_ALONG_AN_AXIS) and shape(node.args[0]):
+        return [(node.args[2], node.args[1], False)]
+    if is_op(node, aten.index.Tensor, aten.index_put):
+        return [(index, axis, True) for axis, index in enumerate(node.args[1]) if index is not None]
+    return []

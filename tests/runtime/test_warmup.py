@@ -1,0 +1,74 @@
+import gc
+import warnings
+
+import pytest
+import torch
+
+import gaudi_compile
+from gaudi_compile.options import Options
+from gaudi_compile.runtime import program
+from gaudi_compile.runtime.warmup import plan
+
+import zoo
+from helpers import assert_same_generation, batch, compiled, generate
+
+
+def test_warm_up_covers_its_buckets_has_no_side_effects_and_names_a_miss(capsys):
+    stock = zoo.tiny("llama", num_hidden_layers=1)
+    stock_copy = zoo.tiny("llama", num_hidden_layers=1)
+    stock.compile(backend="gaudi", options={"bucket_size": 8})
+    state = torch.get_rng_state()
+    gaudi_compile.warmup(stock, batch_sizes=[1, 3], prompt_lengths=[5], max_new_tokens=6)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert "batch sizes [1, 3], prompts in the buckets [8]" in capsys.readouterr().err
+
+    with warnings.catch_warnings(), gaudi_compile.record() as report:
+        warnings.simplefilter("error", gaudi_compile.GaudiCompileWarning)
+        for lengths in ([1], [2], [8], [1, 1, 1], [2, 1, 2], [8, 8, 8, 8], [8, 3, 5]):
+            inputs = batch(lengths)
+            assert_same_generation(generate(stock, inputs, 6), generate(stock_copy, inputs, 6))
+    assert (report.to_dict()["graphs"], report.to_dict()["programs"]) == ([], 0)
+
+    with pytest.warns(gaudi_compile.GaudiCompileWarning, match="warm-up.*length 16") as caught:
+        for _ in range(2):
+            generate(stock, batch([12]), 1)
+    assert len(caught) == 1
+
+
+def test_warm_up_measures_nothing(tmp_path):
+    config = {"mode": "MEASURE", "dump_stats_path": str(tmp_path / "stats")}
+    model = compiled(zoo.tiny("gpt2", n_layer=1), quant_config=config, buckets=[2, 4])
+    gaudi_compile.warmup(model, prompt_lengths=[4], max_new_tokens=1)
+    assert gaudi_compile.save_measurements() == []
+
+
+def test_the_plan_visits_a_window_and_stays_within_the_positions():
+    config = zoo.tiny("mistral", max_position_embeddings=40).config
+    requests = plan(Options(bucket_size=32), config, [3, 4], [20], 100)
+    assert {request.batch for request in requests} == {4}
+    assert {7, 8, 9, 32} <= {request.length for request in requests}
+    assert max(request.length + request.new_tokens for request in requests) == 40
+
+
+def test_bad_arguments_are_named():
+    model = zoo.tiny("gpt2", n_layer=1)
+    for other in (model, torch.compile(model, backend="eager")):
+        with pytest.raises(gaudi_compile.ConfigError, match='compiled with backend="gaudi"'):
+            gaudi_compile.warmup(other)
+    with pytest.raises(gaudi_compile.ConfigError, match="prompt_lengths"):
+        gaudi_compile.warmup(compiled(model), prompt_lengths=[0])
+
+
+@torch.no_grad()
+def test_the_report_gives_each_buckets_padding_and_a_deleted_model_frees_its_programs():
+    model = compiled(torch.nn.Sequential(torch.nn.Linear(4, 4)), bucket_size=8)
+    with gaudi_compile.record() as report:
+        model(torch.ones(3, 4, 4)), model(torch.ones(4, 5, 4))
+    assert report.to_dict()["buckets"] == {
+        "forward: batch 4, length 8": {"calls": 2, "padding": 0.5}
+    }
+    assert len(program._programs) == 1
+    del model
+    gc.collect()
+    gc.collect()
+    assert not program._programs
