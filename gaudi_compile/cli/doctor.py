@@ -1,0 +1,185 @@
+"""``gaudi-compile doctor``: does the backend work on this machine?"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, fx
+
+import gaudi_compile
+from gaudi_compile.cli import machine, terminal
+from gaudi_compile.cli.flags import Outcome, flag
+from gaudi_compile.errors import ConfigError
+from gaudi_compile.fp8 import observers
+from gaudi_compile.ops import BODIES
+from gaudi_compile.options import Options
+from gaudi_compile.targets import target_for
+from gaudi_compile.targets.compare import disagreement
+from gaudi_compile.targets.cpu import kernels
+from gaudi_compile.targets.cpu.lowerings import LOWERINGS
+from gaudi_compile.targets.hpu import BACKEND, self_check, variants
+
+FORMAT = "gaudi-compile doctor 1"
+_PACKAGES = ("gaudi-compile", "torch", "transformers", "habana-torch-plugin")
+_VARIABLES = ("PT_HPU_LAZY_MODE", "PT_HPU_RECIPE_CACHE_CONFIG", "PT_ENABLE_INT64_SUPPORT")
+_NEW_TOKENS = 8
+_NO_FP8 = {"quant_config": {"mode": "NONE"}}  # whatever $QUANT_CONFIG says
+
+Check = tuple[str, Callable[[], str | None]]  # a name, and a function that returns the fault
+
+
+def doctor(
+    out: Annotated[Path, flag("--out", "The JSON file to attach to a bug report.", "FILE")] = Path(
+        "gaudi-compile-doctor.json"
+    ),
+) -> Outcome:
+    """Check every kernel and a small generate on the card, or with no card on the CPU."""
+    _check_replaceable(out)
+    found, timings = machine.detect(), dict[str, float]()
+    checks = [
+        *(_cpu_checks() if found.target == "cpu" else _card_checks(found)),
+        ("generate", functools.partial(_generate_fault, found, timings)),
+    ]
+    results = []
+    with terminal.working(f"running {len(checks)} checks on {found}"), torch.no_grad():
+        for name, check in checks:
+            fault, raised = self_check.attempt(check)
+            results.append({"name": name, "fault": fault or raised})
+    data = {
+        "format": FORMAT,
+        "versions": {"python": platform.python_version(), **dict(_versions())},
+        "platform": platform.platform(),
+        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "target": found.target,
+        "emulated": found.is_emulated,
+        "mode": None if found.target == "cpu" else "lazy" if found.is_lazy else "default",
+        "checks": results,
+        "generate_seconds": timings,
+    }
+    if terminal.is_first_rank():
+        out.write_text(json.dumps(data, indent=2) + "\n")
+    return Outcome(data, functools.partial(_show, out), any(r["fault"] for r in results))
+
+
+def _check_replaceable(out: Path) -> None:
+    if not os.access(out.parent, os.W_OK):
+        raise ConfigError(f"cannot write {out}: its folder is missing or read-only")
+    if os.path.lexists(out) and not (out.is_file() and FORMAT.encode() in out.read_bytes()[:64]):
+        raise ConfigError(f"{out} exists and is not a doctor's report; choose another --out")
+
+
+def _versions() -> Iterator[tuple[str, str | None]]:
+    for name in _PACKAGES:
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield name, None
+
+
+def _card_checks(found: machine.Machine) -> Iterator[Check]:
+    target: Any = target_for({found.device}, Options())
+    yield "graph execution" if found.is_lazy else BACKEND, functools.partial(target.fault, None)
+    for variant in variants.catalogue():
+        yield str(variant), functools.partial(target.fault, variant)
+
+
+def _cpu_checks() -> Iterator[Check]:
+    try:
+        kernels.load()
+    except kernels.BuildError as error:
+        yield "building the C++ kernels", functools.partial(str, error)
+        return
+    for variant in variants.catalogue():
+        if variant.op in LOWERINGS and "blockwise" not in variant.kernel:
+            form = variant.kernel.partition(".")[2]
+            details = [str(variant.dtype).removeprefix("torch."), *variant.features, form]
+            details += ["fp8"] * ("fp8_sdpa" in variant.kernel)
+            op = variant.op.overloadpacket.__name__
+            name = f"cpu.{op}({', '.join(filter(None, details))})"
+            yield name, functools.partial(_cpu_fault, variant)
+
+
+def _cpu_fault(variant: variants.Variant) -> str | None:
+    args = variants.example(variant)
+    ours = LOWERINGS[variant.op](*args)  # type: ignore[operator]
+    if ours is NotImplemented:
+        return "the kernel declined its example"
+    pairs = zip(_tensors(ours), _tensors(BODIES[variant.op](*args)), strict=True)
+    return next(filter(None, (disagreement(a, b, variant.is_fp8) for a, b in pairs)), None)
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    found: list[Any] = []
+    fx.node.map_aggregate(result, found.append)
+    return found
+
+
+def _generate_fault(found: machine.Machine, timings: dict[str, float]) -> str | None:
+    """Two random Llama layers, compiled on the device, against the same run stock on the CPU."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256}
+    layout = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(**sizes, **layout, initializer_range=0.1, eos_token_id=None)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    ids, mask = torch.randint(1, 256, (2, 9)), torch.ones(2, 9, dtype=torch.int64)
+    mask[0, :3] = 0
+
+    def run(name: str, model: Any) -> Tensor:
+        start = time.perf_counter()
+        output = model.generate(
+            input_ids=ids.to(model.device),
+            attention_mask=mask.to(model.device),
+            max_new_tokens=_NEW_TOKENS,
+            pad_token_id=0,
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        logits = torch.stack(output.logits).cpu()
+        timings[name] = round(time.perf_counter() - start, 4)
+        return logits
+
+    stock = run("stock on the CPU", model)
+    compiled = gaudi_compile.compile(model.to(found.device), **_NO_FP8)
+    with gaudi_compile.record() as report, observers.paused():
+        runs = [run("first call, with compiling", compiled), run("second call", compiled)]
+    if detail := next(filter(None, (disagreement(ours, stock) for ours in runs)), None):
+        return f"the logits differ from stock: {detail}"
+    seen = report.to_dict()
+    faults = [f"{kernel} was replaced" for kernel in seen["failed_self_checks"]]
+    faults += [refusal["reason"] for graph in seen["graphs"] for refusal in graph["refusals"]]
+    if not seen["graphs"]:
+        faults.append("the backend was never called")
+    return f"the result is right, but {'; '.join(faults)}" if faults else None
+
+
+def _show(out: Path, data: dict[str, Any]) -> None:
+    terminal.say(", ".join(f"{name} {v}" for name, v in data["versions"].items() if v))
+    if data["target"] == "cpu":
+        terminal.say("No Gaudi card was found, so these checks are of the CPU target.")
+    elif data["emulated"]:
+        terminal.say(f"This is the emulator ({data['target']}, {data['mode']} mode), not a card.")
+    else:
+        terminal.say(f"Chip: {data['target']}, in {data['mode']} mode.")
+    checks = data["checks"]
+    terminal.table(
+        ["Check", "Result"], [(c["name"], (c["fault"] and "FAILED") or "ok") for c in checks]
+    )
+    for name, seconds in data["generate_seconds"].items():
+        terminal.say(f"generate, {_NEW_TOKENS} tokens, {name}: {seconds:.3f} s")
+    failed = [check for check in checks if check["fault"]]
+    for check in failed:
+        terminal.say(f"{check['name']}: {check['fault']}", "red")
+    terminal.say(
+        f"{len(checks) - len(failed)} of {len(checks)} checks passed. Wrote {out}.", "bold"
+    )

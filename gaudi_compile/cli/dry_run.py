@@ -1,0 +1,78 @@
+"""A backend that plans, pads and lowers as the real one does, but compiles and runs no program.
+
+Results come from the original graph. That saves generating code, and works on fake weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from gaudi_compile.backend import gaudi
+from gaudi_compile.compat import fakes
+from gaudi_compile.options import Options
+from gaudi_compile.passes.outline import Region
+from gaudi_compile.runtime.graph import CompiledGraph
+from gaudi_compile.runtime.plan import Plan
+from gaudi_compile.targets import Kernel, Target
+
+
+class _Built(Exception):
+    """The program was about to run."""
+
+
+def _stop(*_: Any) -> NoReturn:
+    raise _Built
+
+
+@dataclass(frozen=True)
+class _DryTarget:
+    real: Target
+    is_lazy: bool = False  # there is nothing to capture
+
+    @property
+    def device(self) -> torch.device:
+        return self.real.device
+
+    @property
+    def chip(self) -> str | None:
+        return self.real.chip
+
+    def prefers_layers(self, is_decode: bool) -> bool:
+        return True
+
+    def lower(self, region: Region) -> fx.GraphModule:
+        with fakes.suspended():  # the self-check needs real tensors
+            return self.real.lower(region)
+
+    def compile(self, region: Region) -> Kernel:
+        if self.chip:  # for the warnings about kernels that the chip lacks
+            self.lower(region)
+        return _stop
+
+
+class _DryGraph(CompiledGraph):
+    def _capture(self, *args: Any) -> Any:
+        variant = super()._capture(*args)
+        self.target = _DryTarget(self.target)
+        return variant
+
+    def _run_plan(self, plan: Plan, args: Sequence[Any], values: list[int]) -> Any:
+        with fakes.mode_of(args):
+            with suppress(_Built):
+                plan(args, values)
+            return self.module(*args)
+
+
+@functools.wraps(gaudi)  # the hooks in compat know our backend by its module's name
+def backend(
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    settings = {name: value for name, value in options.items() if name != "hpu_graphs"}
+    return _DryGraph(module, Options.parse(settings)).__call__

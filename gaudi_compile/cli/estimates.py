@@ -1,0 +1,46 @@
+"""What some traffic will cost a language model: memory, and programs to build."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gaudi_compile.fp8.tensor import Fp8Tensor
+from gaudi_compile.options import Options
+from gaudi_compile.runtime import warmup
+from gaudi_compile.runtime.buckets import batch_ladder, length_ladder
+
+
+def _item_size(tensor: torch.Tensor) -> int:
+    return 1 if isinstance(tensor, Fp8Tensor) else tensor.dtype.itemsize
+
+
+def weight_bytes(weights: Iterable[torch.Tensor]) -> int:
+    return sum(weight.numel() * _item_size(weight) for weight in weights)
+
+
+def cache_bytes(cache: Any, options: Options, batch: int, length: int) -> int:
+    """Of the slabs at their largest buckets, given a cache that was filled at any size."""
+    total, ladder = 0, length_ladder(options)
+    for layer in getattr(cache, "layers", ()):
+        window = getattr(layer, "sliding_window", None)
+        rows = min(length, window + 1) if window else max(length, (options.max_length or 0) + 1)
+        for held in (getattr(layer, "keys", None), getattr(layer, "values", None)):
+            if held is not None and held.ndim == 4:
+                total += ladder(rows) * held.shape[1] * held.shape[3] * _item_size(held)
+    return total * batch_ladder(options)(batch)
+
+
+def warmup_programs(options: Options, config: Any, batch: int, length: int, new_tokens: int) -> int:
+    """One for each bucket that warm-up's requests visit, with a mask and without. Sliding windows
+    add some that this does not count."""
+    ladder, visited = length_ladder(options), set()
+    for request in warmup.plan(options, config, [batch], [length], new_tokens):
+        for total in range(request.length, request.length + request.new_tokens):
+            is_step = total > request.length
+            slab = ladder(max(total, (options.max_length or 0) + 1))
+            columns = ladder(total) if request.is_padded or not is_step else None
+            visited.add((request.is_padded, is_step, total == 1, slab, columns))
+    return len(visited)

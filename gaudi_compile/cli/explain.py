@@ -1,0 +1,122 @@
+"""``gaudi-compile explain``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gaudi_compile
+from gaudi_compile.cli import estimates, flags, loading, machine, terminal, tracing
+from gaudi_compile.cli.flags import Outcome
+from gaudi_compile.options import Options, check_size
+from gaudi_compile.report.dump import FORMAT_VERSION
+from gaudi_compile.report.dump.advice import fold_refusals
+
+# Graphs have symbolic sizes, so small inputs give the same ones, whatever sizes were asked about.
+_TRACED_BATCH, _TRACED_LENGTH = 2, 16
+
+
+def explain(
+    model: flags.Model,
+    target: flags.Target = None,
+    no_weights: flags.NoWeights = False,
+    batch_size: flags.BatchSize = 1,
+    max_input_tokens: flags.InputTokens = 128,
+    max_new_tokens: flags.NewTokens = 128,
+    *,
+    how: flags.Loading,
+    backend: flags.Backend,
+) -> Outcome:
+    """Say what was fused, what was not and why, and what memory and warm-up will cost.
+
+    With --strict, exit with status 1 on a refusal, a graph break or an unbucketed graph.
+    """
+    batch = check_size("--batch_size", batch_size)
+    length = check_size("--max_input_tokens", max_input_tokens)
+    new_tokens = check_size("--max_new_tokens", max_new_tokens)
+    options = {**backend.options(), "strict": False}  # list every problem, not just the first
+    parsed, found = Options.parse(options), machine.select(target)
+    subject = tracing.load(model, how, found, no_weights, parsed)
+    is_model = not isinstance(subject, loading.Function)
+    if is_model:
+        tracing.check_fits(subject, length + new_tokens)
+    with gaudi_compile.record() as recorded:
+        small = min(batch, _TRACED_BATCH), min(length, _TRACED_LENGTH)
+        cache = tracing.trace(subject, options, *small)
+    report = recorded.to_dict()
+    graphs = report["graphs"]
+    data = {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "target": found.target,
+        "report": report,
+        "near_misses": fold_refusals(graphs, "refusals"),
+        "graph_breaks": list(dict.fromkeys(g["graph_break"] for g in graphs if g["graph_break"])),
+        "traffic": None,
+    }
+    if is_model:
+        sizes = batch, length, new_tokens
+        data["traffic"] = {
+            "batch_size": batch,
+            "max_input_tokens": length,
+            "max_new_tokens": new_tokens,
+            "dtype": str(subject.dtype).removeprefix("torch."),
+            "weight_bytes": estimates.weight_bytes(subject.parameters()),
+            "kv_bytes": estimates.cache_bytes(cache, parsed, batch, length + new_tokens),
+            "device_bytes": found.total_memory(),
+            "warmup_programs": estimates.warmup_programs(parsed, subject.config, *sizes),
+        }
+    is_clean = graphs and all(graph["bucketed"] for graph in graphs)
+    problems = not is_clean or data["near_misses"] or data["graph_breaks"]
+    return Outcome(data, _show, failed=bool(backend.strict and problems))
+
+
+def _show(data: dict[str, Any]) -> None:
+    graphs = data["report"]["graphs"]
+    terminal.say(f"{data['model']}, for {data['target']}", "bold")
+    if not graphs:
+        terminal.say("Dynamo captured no graph, so nothing is compiled.", "red")
+    names = [f"graph {number + 1}" for number in range(len(graphs))]
+    if data["traffic"] and len(graphs) == 2 and not data["graph_breaks"]:
+        names = ["prefill", "decode"]
+    for name, graph in zip(names, graphs, strict=True):
+        fused = ", ".join(f"{count} {kind}" for kind, count in graph["rewrites"].items())
+        terminal.say(
+            f"{name}: {fused or 'nothing fused'}{'' if graph['bucketed'] else '; not bucketed'}"
+        )
+
+    terminal.say(f"\nGraph breaks: {len(data['graph_breaks'])}", "bold")
+    for text in data["graph_breaks"]:
+        terminal.say(f"  {text}")
+    terminal.say(f"Near misses: {len(data['near_misses'])}", "bold")
+    for miss in data["near_misses"]:
+        times = f" ({miss['modules']} modules)" if miss["modules"] > 1 else ""
+        terminal.say(f"  {miss['pattern']} in {miss['module'] or 'the top level'}{times}", "red")
+        for label, key in (("at ", "source"), ("why", "reason"), ("try", "advice")):
+            if miss[key]:
+                terminal.say(f"    {label} {miss[key]}")
+    for left in fold_refusals(graphs, "high_precision"):
+        terminal.say(f"Not in fp8: {left['module']}: {left['reason']}")
+    said = [miss["reason"] for miss in data["near_misses"]] + data["graph_breaks"]
+    for warning in data["report"]["warnings"]:
+        if not any(text in warning for text in said):
+            terminal.say(f"Warning: {warning}", "yellow")
+    if data["traffic"]:
+        _show_traffic(data["traffic"], data["target"])
+
+
+def _show_traffic(traffic: dict[str, Any], target: str) -> None:
+    heading = "\nBatch {batch_size}, {max_input_tokens} + {max_new_tokens} tokens, {dtype}"
+    terminal.say(heading.format(**traffic), "bold")
+    weights, kv, room = (traffic[f"{name}_bytes"] for name in ("weight", "kv", "device"))
+    terminal.say(f"  weights   {_size(weights)}\n  KV cache  {_size(kv)}")
+    total = f"  total     {_size(weights + kv)} before activations"
+    if room:
+        owner = "this machine's" if target == "cpu" else f"one {target}'s"
+        verdict = "does not fit in" if weights + kv > room else f"{(weights + kv) / room:.0%} of"
+        total += f": {verdict} {owner} {room / machine.GB:.0f} GB"
+    terminal.say(total)
+    terminal.say(f"  warm-up builds about {traffic['warmup_programs']} programs")
+
+
+def _size(count: int) -> str:
+    return f"{count / machine.GB:.2f} GB" if count >= machine.GB else f"{count / 2**20:.1f} MB"

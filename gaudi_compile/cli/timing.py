@@ -1,0 +1,90 @@
+"""Times text generation, and reports it with the labels of ``run_generation.py``."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gaudi_compile.cli import terminal
+from gaudi_compile.cli.machine import Machine
+
+
+@dataclass(frozen=True)
+class Run:
+    """Times are in seconds, and include tokenizing."""
+
+    texts: list[str]
+    steps: int
+    first_token: float
+    rest_token: float
+    total: float
+
+
+class _FirstToken:
+    """A stopping criterion that never stops: ``generate`` calls it after each token."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.at, self.steps = machine, 0.0, 0
+
+    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        if not self.steps:
+            self.machine.synchronize()
+            self.at = time.perf_counter()
+        self.steps += 1
+        return ids.new_zeros(len(ids), dtype=torch.bool)
+
+
+def run(
+    model: Any, tokenizer: Any, encode: Callable[[], Any], machine: Machine, **settings: Any
+) -> Run:
+    first, start = _FirstToken(machine), time.perf_counter()
+    tokens = model.generate(
+        **encode().to(machine.device), stopping_criteria=[first], **settings
+    ).cpu()
+    rest = (time.perf_counter() - first.at) / max(first.steps - 1, 1)
+    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    return Run(texts, first.steps, first.at - start, rest, time.perf_counter() - start)
+
+
+def summarise(runs: list[Run], batch_size: int) -> dict[str, Any]:
+    return {
+        "throughput": batch_size * sum(r.steps for r in runs) / sum(r.total for r in runs),
+        "avg_first_token_latency": statistics.fmean(r.first_token for r in runs),
+        "avg_rest_token_latency": statistics.fmean(r.rest_token for r in runs),
+        "avg_e2e_latency": statistics.fmean(r.total for r in runs),
+    }
+
+
+# The key in the results, the label, the factor and the unit.
+_STATS = (
+    ("throughput", "Throughput (including tokenization)", 1, "tokens/second"),
+    ("avg_first_token_latency", "Average first token latency", 1000, "ms"),
+    ("avg_rest_token_latency", "Average rest token latency", 1000, "ms"),
+    ("avg_e2e_latency", "Average end to end latency", 1000, "ms"),
+    ("hpu_graphs", "Number of HPU graphs", 1, ""),
+    ("memory_allocated_gb", "Memory allocated", 1, "GB"),
+    ("max_memory_allocated_gb", "Max memory allocated", 1, "GB"),
+    ("total_memory_available_gb", "Total memory available", 1, "GB"),
+    ("compilation_seconds", "Graph compilation duration", 1, "seconds"),
+)
+
+
+def show(results: dict[str, Any]) -> None:
+    terminal.say("Input/outputs:")
+    each = len(results["output"]) // len(results["input"])
+    for number, prompt in enumerate(results["input"]):
+        terminal.say(f"input {number + 1}: {prompt!r}")
+        for index, text in enumerate(results["output"][number * each : (number + 1) * each]):
+            terminal.say(f"output {number + 1}.{index + 1}: {text!r}")
+    lines = [
+        f"{label:<35} = {round(results[key] * factor, 2)} {unit}".rstrip()
+        for key, label, factor, unit in _STATS
+        if results.get(key) is not None
+    ]
+    rule = "-" * max(map(len, lines))
+    terminal.say("\n".join(["", "Stats:", rule, *lines, rule]))

@@ -1,0 +1,32 @@
+"""Fake tensors, which have a shape, a dtype and a device but no memory. They have no public API."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+
+
+def materialize(module: torch.nn.Module, device: torch.device) -> None:
+    """Replace a module's meta tensors by fake ones on ``device``. Tied weights stay tied."""
+    fakes: dict[torch.Tensor, Any] = {}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for tensor in [*module.parameters(), *module.buffers()]:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            fakes[tensor] = torch.nn.Parameter(fake, requires_grad=False) if is_parameter else fake
+    for part in module.modules():
+        for table in (part._parameters, part._buffers):
+            table.update({name: fakes[old] for name, old in table.items() if old is not None})
+
+
+def mode_of(values: Any) -> AbstractContextManager[Any]:
+    """Inside it new tensors are fake too, if any of ``values`` is."""
+    return next((v.fake_mode for v in values if isinstance(v, FakeTensor)), nullcontext())
+
+
+def suspended() -> AbstractContextManager[Any]:
+    """Inside it new tensors are real."""
+    return unset_fake_temporarily()
