@@ -15,7 +15,7 @@ from gaudi_compile import backend
 from gaudi_compile.passes import fuse, pipeline
 from gaudi_compile.runtime.graph import CompiledGraph
 from gaudi_compile.runtime.program import forget_programs
-from gaudi_compile.targets.cpu.lowerings import LOWERINGS
+from gaudi_compile.targets.cpu.lowerings import LOWERINGS, PLAIN_LOWERINGS
 
 EVERYTHING = "all passes"
 
@@ -34,12 +34,14 @@ def _patches(device: str) -> dict[str, Any]:
         "without KV slabs": mock.patch.object(pipeline, "place_in_slabs", return_value=[]),
     }
     if device == "cpu":
-        patches["without C++ kernels"] = mock.patch.dict(LOWERINGS, clear=True)
+        patches["without C++ kernels"] = mock.patch.dict(LOWERINGS, PLAIN_LOWERINGS, clear=True)
     return patches
 
 
 def ablation(settings: Settings) -> Result:
     model = subjects.pretrained(SMOLLM2, torch.bfloat16, settings)
+    # Both spellings fuse to the same op, but only this one can be padded when it is left unfused.
+    model.set_attn_implementation("eager")
     ids, new = subjects.prompt(model, 1, settings.size(128)), settings.size(64)
     compiled, patches, current = measure.ours(model), _patches(settings.device), EVERYTHING
 
@@ -66,7 +68,7 @@ def ablation(settings: Settings) -> Result:
     speeds = {name: measure.summary(turns) for name, turns in runs.items()}
     full = speeds[EVERYTHING]["tokens_per_s"]
     return {
-        "title": "Ablation on SmolLM2-135M bf16, 1 x 128/64",
+        "title": "Ablation on SmolLM2-135M bf16 with eager attention, 1 x 128/64",
         "contenders": speeds,
         "figures": [
             figure(f"share of the full speed, {name}", speed["tokens_per_s"] / full)

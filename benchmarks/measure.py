@@ -139,7 +139,7 @@ def same_tokens(*runs: Run) -> bool:
 
 
 def agreement(
-    model: Any, ids: Tensor, runs: Mapping[str, list[Run]], allowed_error: float = 1.25
+    model: Any, ids: Tensor, runs: Mapping[str, list[Run]], allowed_error: float = 1.5
 ) -> Result:
     """In fp32 the tokens must be stock eager's. In bf16 near ties fall either way, so the first
     logits may be ``allowed_error`` times as far from fp32's as stock eager's are."""

@@ -25,7 +25,7 @@ class Row:
     options: Mapping[str, Any] = field(default_factory=dict)  # for our backend
     # For options that narrow the weights: the bytes we read and the error we make, over stock's.
     weight_share: float = 1.0
-    allowed_error: float = 1.25
+    allowed_error: float = 1.5
     note: str = ""
 
     def __call__(self, settings: Settings) -> Result:

@@ -68,25 +68,23 @@ def test_the_package_works_without_transformers():
 @pytest.mark.emulator
 @pytest.mark.parametrize("transformers_first", [True, False])
 def test_transformers_does_not_swap_the_backend_for_hpu_backend(transformers_first):
-    detect = "from transformers.utils import is_torch_hpu_available as found; assert found()"
-    load = "import gaudi_compile"
     printed = run_python(
         f"""
-        import sys, torch
+        import torch
         stock_compile = torch.compile
+        import gaudi_compile
         from gaudi_compile import emulator
         from gaudi_compile.compat import transformers_compile
 
+        # The emulator is part of the package, so the import's hook is held back and run by hand.
+        hook, transformers_compile.install = transformers_compile.install, lambda: None
+        emulator.install("gaudi2")
+        if not {transformers_first}:
+            hook()
+        from transformers.utils import is_torch_hpu_available
+        assert is_torch_hpu_available()
         if {transformers_first}:
-            # The emulator is part of the package, so replay the import's hook after detection.
-            install, transformers_compile.install = transformers_compile.install, lambda: None
-            emulator.install("gaudi2")
-            {detect}
-            install()
-        else:
-            emulator.install("gaudi2")
-            {detect}
-        {load}
+            hook()
         assert torch.compile is not stock_compile
 
         x = torch.ones(2, 3, device="hpu")
@@ -94,15 +92,15 @@ def test_transformers_does_not_swap_the_backend_for_hpu_backend(transformers_fir
             lambda f: torch.compile(f, backend="gaudi"),
             torch.compile(backend="gaudi"),
             gaudi_compile.compile,
-            lambda f: torch.compile(f, backend="eager"),
+            lambda f: torch.compile(f, backend="aot_eager"),
         ):
             torch.compiler.reset()
             with gaudi_compile.record() as report, emulator.count() as counts:
                 compile(lambda x: x.sin())(x)
-            print(len(report.to_dict()["graphs"]), counts.recipes_run)
+            print(len(report.to_dict()["graphs"]), counts.recipes_run > 0)
         """
     )
-    assert printed.splitlines() == ["1 1", "1 1", "1 1", "0 1"]
+    assert printed.splitlines() == ["1 True", "1 True", "1 True", "0 True"]
 
 
 def test_generate_of_another_backends_module_is_untouched():

@@ -29,8 +29,8 @@ def test_a_decode_step_is_one_recipe_with_no_host_sync(family):
     counts = count_a_step(zoo.tiny(family).to("hpu"))
     assert (counts.recipes_run, counts.recipes_compiled) == (1, 0)
     assert (counts.host_syncs, counts.left_recipe) == (0, [])
-    # Outside the recipe there are only copies into and out of the buckets.
-    assert set(counts.eager_ops) <= {"_copy_from", "copy_", "zero_", "fill_"}
+    # Outside the recipe there are only copies into and out of the buckets, and of the true sizes.
+    assert set(counts.eager_ops) <= {"copy_", "copy_from_host", "zero_"}
     if family == "llama":
         assert sorted(counts.fused.values()) == [2, 4, 5]  # attention, rotary, norms
     if family in ("gpt_oss", "deepseek_v3"):
