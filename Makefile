@@ -3,9 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-# One thread each, since the checks run as two parallel streams. A handler from pytest's logging
-# plugin would switch on torch's structured trace, which slows every compilation.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider -p no:logging
+# One thread each, since the checks run as two parallel streams.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider
 
 .PHONY: demo test test-models benchmark lint test-cpu test-emulator test-lazy
 
