@@ -15,7 +15,7 @@ BODIES: dict[Any, Callable[..., Any]] = {}
 _library = torch.library.Library("gaudi", "FRAGMENT")
 
 
-def define(result_like: Callable[..., Any]) -> Callable[[Body], Body]:
+def define(result_like: Callable[..., Any], can_be_traced: bool = True) -> Callable[[Body], Body]:
     """Make the decorated body an op; ``result_like`` gives an empty result for its arguments.
 
     The schema comes from the body's annotations. A body returns a new, contiguous tensor.
@@ -26,7 +26,8 @@ def define(result_like: Callable[..., Any]) -> Callable[[Body], Body]:
         _library.define(name + torch.library.infer_schema(body, mutates_args=()))
         _library.impl(name, body, "CompositeExplicitAutograd")
         torch.library.register_fake(f"gaudi::{name}", result_like, lib=_library)
-        BODIES[getattr(gaudi, name).default] = body
+        if can_be_traced:
+            BODIES[getattr(gaudi, name).default] = body
         return body
 
     return register

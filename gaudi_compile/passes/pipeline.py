@@ -14,6 +14,7 @@ from gaudi_compile.ir.results import Captured
 from gaudi_compile.options import Options
 from gaudi_compile.passes.absorb import absorb_latent_projections
 from gaudi_compile.passes.canonicalize import canonicalize
+from gaudi_compile.passes.check_indices import check_indices
 from gaudi_compile.passes.fp8 import Fp8Plan, apply_fp8
 from gaudi_compile.passes.fuse import fuse
 from gaudi_compile.passes.merge import merge_projections
@@ -67,6 +68,8 @@ def rewrite(
     settings = options.quant_config and Fp8Settings(options.quant_config)
     fp8 = run("fp8", apply_fp8, args, len(outputs(graph)) - len(written), settings, chip, report)
     run("merge", merge_projections)
+    if chip is None:
+        run("check_indices", check_indices)
     groups = run("slabs", place_in_slabs, len(outputs(graph)) - len(written))
     written += [cache.slab for group in groups for cache in group.caches]
     run("write_back", write_back, written)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gaudi_compile.compat.tensors import untracked_views
-from gaudi_compile.ir import spec
+from gaudi_compile.ir import Spec, spec
 from gaudi_compile.passes.slabs import Group
 from gaudi_compile.runtime import pool
 from gaudi_compile.runtime.buckets import Ladder
@@ -66,7 +66,7 @@ class OpenSlabs:
         # A full window needs a spare row, or every step would have to move it to the front.
         self.capacity = self._capacity(sizes.total + bool(sizes.dropped and sizes.past))
         self.offset, self.pooled = 0, pooled
-        self._leases: list[Tensor] = []
+        self._leases: list[tuple[Tensor, Tensor]] = []
         pasts = [None if cache.past is None else args[cache.past] for cache in group.caches]
         self.slabs = self._claim(pasts) or self._copy(pasts, pooled)
 
@@ -89,18 +89,19 @@ class OpenSlabs:
         return slabs
 
     def _copy(self, sources: Sequence[Tensor | None], pooled: bool = False) -> list[Tensor]:
-        slabs = []
+        wanted = []
+        for cache in self.group.caches:
+            like = spec(cache.slab)
+            sizes = (self.batch_bucket, like.shape[1], self.capacity, like.shape[3])
+            wanted.append((cache.number, Spec(sizes, like.dtype, like.device)))
         # A slab made in inference mode could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
-            for cache, source in zip(self.group.caches, sources, strict=True):
-                like = spec(cache.slab)
-                sizes = (self.batch_bucket, like.shape[1], self.capacity, like.shape[3])
-                if pooled:
-                    slab, lease = pool.acquire(cache.number, like.like(sizes))
-                    self._leases.append(lease)
-                else:
-                    slab = torch.zeros(sizes, dtype=like.dtype, device=like.device)
-                slabs.append(slab)
+            if pooled:
+                self._leases = pool.acquire(wanted)
+                slabs = [slab for slab, _ in self._leases]
+            else:
+                slabs = [like.empty().zero_() for _, like in wanted]
+            for slab, source in zip(slabs, sources, strict=True):
                 if source is not None:
                     slab[: source.shape[0], :, : source.shape[2]] = source
         return slabs

@@ -20,6 +20,7 @@ from gaudi_compile.runtime.evaluate import evaluate
 from gaudi_compile.runtime.program import compiled_region
 from gaudi_compile.targets import Target
 from gaudi_compile.targets.compare import disagreement
+from gaudi_compile.targets.cpu.lowerings import PLAIN_LOWERINGS
 
 # The passes after which a graph can still be run as it is, at true sizes.
 _RUNNABLE_STAGES = ("canonicalize", "fuse", "trim", "absorb")
@@ -51,7 +52,7 @@ def with_checked_ops(
         for node in graph.nodes:
             if node.op == "call_function":
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
+                values[node] = PLAIN_LOWERINGS.get(node.target, node.target)(*args, **kwargs)
         for node, region in regions.items():
             sources = [
                 values[n] if n.op == "placeholder" else values[n].contiguous()

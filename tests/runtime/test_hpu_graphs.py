@@ -62,12 +62,11 @@ def test_fp8_replays_give_what_running_op_by_op_gives(family):
     stock, inputs = zoo.tiny(family).to("hpu"), batch([14, 11], "hpu")
     config = {"mode": "QUANTIZE", "scale_method": "unit_scale"}
     model = compiled(stock, bucket_size=16, quant_config=config)
-    first = generate(model, inputs, 2)  # both of its steps are captured, and so run op by op
-    first.cache = None
+    first = generate(model, inputs, 2).logits  # both steps are captured, and so run op by op
     with emulator.count() as counts:
         second = generate(model, inputs, 2)
     assert (counts.captures, counts.replays) == (0, 2)
-    assert_close(second.logits, first.logits, 0)
+    assert_close(second.logits, first, 0)
 
 
 @lazy

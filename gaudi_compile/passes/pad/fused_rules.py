@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gaudi_compile.ir import is_op, shape
+from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.ops import gaudi
 from gaudi_compile.ops.attention import causal_mask
 from gaudi_compile.passes.pad import index_rules  # noqa: F401  (its rule for index_copy_ is replaced)
@@ -56,6 +57,15 @@ def _moe(c: Context, node: Any, a: dict[str, Any]) -> Any:
     if c.is_padded(a["x"], -1) or c.is_padded(a["gate_up"], 0):
         raise no_rule(node, "with padded weights")
     return c.run(node, ids=c.filled(a["ids"], shape(a["gate_up"])[0]))
+
+
+@rule("checked_index", gaudi)
+def _checked_index(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    index, size = c.filled(a["index"], 0), a["size"]
+    if is_symbolic(size):  # an index into the padding is out of bounds too
+        is_beyond = (index >= c.value(size)) | (index < -c.value(size))
+        index = torch.where(is_beyond, c.physical(size), index)
+    return c.run(node, index=index, size=c.physical(size))
 
 
 @rule("quantize", gaudi)

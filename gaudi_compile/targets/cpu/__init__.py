@@ -13,7 +13,7 @@ from gaudi_compile.passes.outline import Region
 from gaudi_compile.report.events import warn_once
 from gaudi_compile.targets.base import Kernel, input_specs, lower
 from gaudi_compile.targets.cpu import kernels
-from gaudi_compile.targets.cpu.lowerings import LOWERINGS
+from gaudi_compile.targets.cpu.lowerings import LOWERINGS, PLAIN_LOWERINGS
 
 _INDUCTOR_SETTINGS = {
     "size_asserts": False,  # the runtime has checked
@@ -33,7 +33,7 @@ class CpuTarget:
         return True
 
     def lower(self, region: Region) -> fx.GraphModule:
-        return lower(region, LOWERINGS if self.generates_code else {})
+        return lower(region, LOWERINGS if self.generates_code else PLAIN_LOWERINGS)
 
     def compile(self, region: Region) -> Kernel:
         if not self.generates_code:

@@ -74,7 +74,16 @@ def _fp8_moe(*args: Any) -> Any:
     return _moe(*plain, *per_channel, x_scale, hidden_scale, limit)
 
 
+def write_rows(x: Tensor, axis: int, index: Tensor, rows: Tensor) -> Tensor:
+    """``index_copy_``, which ATen lacks for fp8 on the CPU."""
+    if x.dtype != torch.float8_e4m3fn:
+        return x.index_copy_(axis, index, rows)
+    return aten.index_put_.default(x, [*[None] * (axis % x.ndim), index], rows)
+
+
+PLAIN_LOWERINGS = {aten.index_copy_.default: write_rows}
 LOWERINGS = {
+    **PLAIN_LOWERINGS,
     aten.linear.default: _linear,
     gaudi.projections.default: _projections,
     gaudi.fp8_projections.default: _fp8_projections,
