@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from gaudi_compile.compat import tracing
 from gaudi_compile.options import Options
 from gaudi_compile.report.events import forget_warnings
 from gaudi_compile.runtime.graph import CompiledGraph
@@ -21,7 +22,10 @@ def gaudi(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return CompiledGraph(module, Options.parse(options, mode)).__call__
+    parsed = Options.parse(options, mode)
+    if not tracing.devices(module):  # a fragment that only does arithmetic on sizes
+        return module.forward
+    return CompiledGraph(module, parsed).__call__
 
 
 def _reset() -> None:

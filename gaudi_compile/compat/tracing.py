@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -50,12 +51,17 @@ def graph_break(module: fx.GraphModule) -> str | None:
     return reason.reason.strip().splitlines()[0] + where
 
 
+def fake_mode(graph: fx.Graph) -> Any:
+    """The mode of the fake tensors with which Dynamo traced ``graph``."""
+    fakes = (node.meta.get("example_value") for node in graph.nodes)
+    return next(fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor))
+
+
 def trace_symbolic(module: fx.GraphModule, floats: Mapping[int, float]) -> fx.GraphModule:
     """Retrace a Dynamo graph with its own symbols, adding no guards and keeping module paths."""
     inputs = module.graph.find_nodes(op="placeholder")
     values = example_values(module)
-    fakes = [node.meta.get("example_value") for node in module.graph.nodes]
-    mode = next(fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode"))
+    mode = fake_mode(module.graph)
     interpreter = _WithLiterals(module, {inputs[index]: value for index, value in floats.items()})
     with mode.shape_env.suppress_guards(), fx.traceback.preserve_node_meta(), mode:
         return make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*values)

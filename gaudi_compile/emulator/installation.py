@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from gaudi_compile.emulator import aten, backend, machine, native, ops, plugin
+from gaudi_compile.emulator import aten, backend, hccl, machine, native, ops, plugin
 
 
 def install(chip: str = "gaudi2", lazy: bool = False) -> None:
@@ -53,6 +53,7 @@ def _add_device(wanted: machine.Machine) -> None:
     torch.utils.generate_methods_for_privateuse1_backend()
     plugin.register()
     aten.register()
+    hccl.register()
     # Autograd sizes its pool of device threads at the first backward pass, which may be past.
     torch.autograd.set_multithreading_enabled(False)
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gaudi_compile.compat.distributed import local
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.fp8 import jsonfile, layout
 from gaudi_compile.fp8.jsonfile import show
@@ -56,6 +57,8 @@ def from_pretrained(name: str | os.PathLike[str], **kwargs: Any) -> Any:
         PreTrainedConfig,
     )
 
+    if kwargs.get("distributed_config") and kwargs.get("kernel_config") is None:
+        kwargs.setdefault("use_kernels", False)  # the kernels package raises on an hpu model
     hub = {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None}
     config = kwargs.get("config") or name
     if isinstance(config, PreTrainedConfig):
@@ -94,7 +97,7 @@ def from_pretrained(name: str | os.PathLike[str], **kwargs: Any) -> Any:
     model = loaded[0] if options.get("output_loading_info") else loaded
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     for parameter in model.parameters():
-        if isinstance(parameter, Fp8Tensor):
+        if isinstance(local(parameter), Fp8Tensor):
             parameter.requires_grad_(False)
     return loaded
 

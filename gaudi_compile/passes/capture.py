@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.nn import Parameter
 
 from gaudi_compile.compat import autocast, tracing
 from gaudi_compile.compat.symbols import SYMBOLIC, example, to_size
@@ -20,41 +21,50 @@ from gaudi_compile.fp8.tensor import Fp8Tensor
 from gaudi_compile.ir import Builder, Origin, Spec, aten, is_op, spec
 from gaudi_compile.ir.nodes import is_view, op_name, sizes_in
 from gaudi_compile.ir.results import Captured
+from gaudi_compile.passes.collectives import read_collectives
 from gaudi_compile.passes.functionalize import functionalize
 
 # Dynamo's guards have already checked what these assert.
 _CHECKED = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+_PLAIN_INPUTS = (torch.Tensor, Parameter, tracing.FakeTensor, int)
 
 
 def capture(module: fx.GraphModule, args: Sequence[Any], floats: Mapping[int, float]) -> Captured:
     """``floats`` gives the literal to use for each Python float that Dynamo passes as a tensor."""
-    _check_traceable(module, args)
+    _check_traceable(module, args, floats)
     traced = tracing.trace_symbolic(module, floats)
     captured = Captured(fx.Graph(), _symbol_sources(tracing.example_values(module)), [])
-    _Reader(traced, args, captured).read()
+    inputs = zip(module.graph.find_nodes(op="placeholder"), args, strict=True)
+    weights = [node.meta.get("is_weight", isinstance(arg, Parameter)) for node, arg in inputs]
+    _Reader(traced, args, weights, captured).read()
     for node in captured.graph.nodes:
         if any(not size.free_symbols <= captured.symbols.keys() for size in sizes_in(node)):
             raise Unsupported(f"a size at {op_name(node)} depends on a tensor's values")
+    read_collectives(captured.graph)
     captured = functionalize(captured)
     if any(isinstance(args[index], Fp8Tensor) for index in captured.writes if index < len(args)):
         raise Unsupported("it writes to a tensor that is held in fp8")
     return captured
 
 
-def _check_traceable(module: fx.GraphModule, args: Sequence[Any]) -> None:
+def _check_traceable(
+    module: fx.GraphModule, args: Sequence[Any], floats: Mapping[int, float]
+) -> None:
+    inputs = module.graph.find_nodes(op="placeholder")
+    literals = {inputs[index] for index in floats}
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise Unsupported(f"it uses the higher-order op {op_name(node)}")
+        if "functorch" in (getattr(node.target, "__module__", None) or ""):
+            raise Unsupported("it uses a transform, such as vmap, that cannot be retraced")
         if node.op in ("call_module", "get_attr"):
             raise Unsupported(f"it holds the opaque object {node.target}")
         if "as_strided" in op_name(node) or node.target in ("stride", "storage_offset"):
             raise Unsupported("it depends on how a tensor is laid out in memory")
-        if node.target in ("item", "tolist") and "grapharg" not in node.args[0].meta:
+        if node.target in ("item", "tolist") and node.args[0] not in literals:
             raise Unsupported("it reads a tensor's value on the host")
     for arg in args:
-        if type(arg) not in (torch.Tensor, torch.nn.Parameter, int) and not isinstance(
-            arg, Fp8Tensor
-        ):
+        if type(arg) not in _PLAIN_INPUTS and not isinstance(arg, Fp8Tensor):
             raise Unsupported(f"it has an input of type {type(arg).__name__}")
         if isinstance(arg, torch.Tensor) and (arg.layout != torch.strided or arg.is_quantized):
             raise Unsupported("it has a sparse or quantized input")
@@ -71,7 +81,10 @@ def _symbol_sources(values: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int 
 
 
 class _Reader:
-    def __init__(self, traced: fx.GraphModule, args: Sequence[Any], into: Captured) -> None:
+    def __init__(
+        self, traced: fx.GraphModule, args: Sequence[Any], weights: Sequence[bool], into: Captured
+    ) -> None:
+        self.weights = weights
         self.traced, self.args, self.captured, self.graph = traced, args, into, into.graph
         self.end = self.graph.output(())
         self.autocast = autocast.is_on()
@@ -96,8 +109,10 @@ class _Reader:
         value = node.meta.get("val")
         if isinstance(value, (*SYMBOLIC, int, float)):
             return to_size(value) if node.users else None
+        if node.op == "placeholder" and value is None:  # a constant, which the trace has inlined
+            return None
         if node.op == "placeholder":
-            return self._input(index, value, isinstance(self.args[index], torch.nn.Parameter))
+            return self._input(index, value, self.weights[index])
         if node.op == "get_attr":
             return self._constant(getattr(self.traced, str(node.target)))
         if not isinstance(node.target, torch._ops.OpOverload) and node.target != operator.getitem:
@@ -127,6 +142,8 @@ class _Reader:
         return node
 
     def _constant(self, value: torch.Tensor) -> fx.Node:
+        if isinstance(value, tracing.FakeTensor):
+            raise Unsupported("it makes a tensor in a way that cannot be retraced")
         if value.numel() <= 1:
             return Builder(self.end).full(Spec.of(value), value.item() if value.numel() else 0)
         self.captured.constants.append(value)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from gaudi_compile.compat import autocast, tracing
+from gaudi_compile.compat import autocast, dtensor, tracing
 from gaudi_compile.compat.tensors import storage_id
-from gaudi_compile.errors import GaudiCompileError, Unsupported
+from gaudi_compile.errors import ConfigError, GaudiCompileError, Unsupported
 from gaudi_compile.ir.results import Captured
 from gaudi_compile.options import Options
 from gaudi_compile.passes.capture import capture
 from gaudi_compile.report import GraphReport, Refusal, events
-from gaudi_compile.runtime import verify
+from gaudi_compile.runtime import ranks, verify
 from gaudi_compile.runtime.plan import Plan
 from gaudi_compile.targets import target_for
 
@@ -59,15 +60,57 @@ class CompiledGraph:
         self._variants: dict[tuple[str, ...], _Variant] = {}
         self._needs_gradients = tracing.needs_gradients(module)
         self._left_alone = False
+        self._may_be_shared = ranks.are_running() and not self._needs_gradients
+        self._shards: dtensor.Shards | None = None
+        self._peers: ranks.Peers | None = None
+        if options.dump_dir:
+            from gaudi_compile.report import dump
+
+            dump.start(options.dump_dir)
         events.graph_captured(self.report)
 
     def __call__(self, *args: Any) -> Any:
         events.graph_ran(self.report)
+        if self._may_be_shared:
+            self._find_ranks(args)
+        if self._shards:
+            args = self._shards.unwrap(args)
+        if self._peers:
+            with self._peers:
+                return self._run_with_peers(self._peers, args)
         if not self._left_alone:
             try:
                 return self._run_compiled(args)
             except Unsupported as reason:
                 self._refuse("graph", f"{reason}", "a graph runs uncompiled")
+        return self.module(*args)
+
+    def _find_ranks(self, args: Sequence[Any]) -> None:
+        """From here on ``self.module`` works on plain tensors."""
+        try:
+            if not self._shards and dtensor.is_sharded(self.module):
+                with tracing.compiling():
+                    self._shards = dtensor.Shards(self.module, args)
+                self.module = self._shards.module
+            self._peers = ranks.peers_of(self.module)
+        except Unsupported as reason:
+            self._refuse("graph", f"{reason}", "a graph runs uncompiled")
+            self._left_alone = True
+        if self._peers and self.options.verify:
+            raise ConfigError("verify reruns parts of a graph, so it needs a single rank")
+        self._may_be_shared = False
+
+    def _run_with_peers(self, peers: ranks.Peers, args: Sequence[Any]) -> Any:
+        if not self._left_alone:
+            try:
+                try:
+                    return self._run_compiled(args)
+                except Unsupported as reason:
+                    peers.agree(ranks.Outcome(ranks.UNCOMPILED, f"{reason}"))
+            except ranks.LeftUncompiled as reason:
+                self._refuse("graph", f"{reason}", "a graph runs uncompiled")
+                self._left_alone = not any(variant.plans for variant in self._variants.values())
+        peers.announce(ranks.UNCOMPILED)
         return self.module(*args)
 
     def _run_compiled(self, args: Sequence[Any]) -> Any:
@@ -113,9 +156,10 @@ class CompiledGraph:
         if len(variant.plans) >= (MOST_PLANS if variant.can_be_padded else MOST_EXACT_PLANS):
             raise Unsupported(f"it already has plans for {len(variant.plans)} other sets of sizes")
         exact_sizes = not variant.can_be_padded
+        make_plan = functools.partial(ranks.SharedPlan, self._peers) if self._peers else Plan
         found = GraphReport(bucketed=not exact_sizes, graph_break=self.report.graph_break)
         with tracing.compiling(), torch.no_grad(), autocast.off():
-            plan = Plan(
+            plan = make_plan(
                 variant.captured, args, values, self.options, self.target, found, exact_sizes
             )
         self.report.rewrites, self.report.high_precision = found.rewrites, found.high_precision
@@ -127,8 +171,8 @@ class CompiledGraph:
         except Unsupported as reason:
             if exact_sizes:
                 raise
-            self.report.bucketed = variant.can_be_padded = False
             self._refuse("padding", str(reason), "a graph is compiled anew for each size")
+            self.report.bucketed = variant.can_be_padded = False
             return self._run_new_plan(variant, args, values)
         self.report.bucketed = variant.can_be_padded
         variant.plans.append(plan)

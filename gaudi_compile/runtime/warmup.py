@@ -12,8 +12,10 @@ from rich.console import Console
 from rich.progress import track
 
 from gaudi_compile.compat.compiled_options import compiled_options
+from gaudi_compile.compat.distributed import local
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.fp8 import observers
+from gaudi_compile.fp8.measurements import current_rank
 from gaudi_compile.options import Options, check_size, check_sizes
 from gaudi_compile.runtime import warmed
 from gaudi_compile.runtime.buckets import Ladder, batch_ladder, length_ladder
@@ -49,7 +51,8 @@ def warmup(
     requests = plan(
         options, model.config, batches, lengths, check_size("max_new_tokens", max_new_tokens)
     )
-    console = Console(stderr=True, markup=False, highlight=False)
+    rank, weights = current_rank(), [local(weight) for weight in model.parameters()]
+    console = Console(stderr=True, markup=False, highlight=False, quiet=bool(rank and rank.rank))
     console.print(
         f"gaudi_compile: warming up batch sizes {list(batches)}, prompts in the buckets "
         f"{sorted(set(map(length_ladder(options), lengths)))} and {max_new_tokens} new tokens, "
@@ -57,11 +60,11 @@ def warmup(
     )
     if options.release_weights:  # the first call changes the weights, and so its own graph
         requests.insert(0, Request(1, 2, False, 1))
-    warmed.mark(model.parameters(), is_warm=False)
+    warmed.mark(weights, is_warm=False)
     with observers.paused(), torch.random.fork_rng(devices=[]):
         for request in track(requests, "warm-up", console=console):
             _run(model, request, generate_kwargs)
-    warmed.mark(model.parameters(), is_warm=True)
+    warmed.mark(weights, is_warm=True)
 
 
 def plan(

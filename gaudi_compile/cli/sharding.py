@@ -1,0 +1,48 @@
+"""Shards a command's model over several ranks, by transformers' own plans."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gaudi_compile.compat import distributed
+from gaudi_compile.errors import ConfigError
+from gaudi_compile.options import check_size
+
+
+def join(ranks: int | None, device: torch.device, has_weights: bool) -> int:
+    """Start a process group if there are several ranks, and return how many."""
+    started = int(os.environ.get("WORLD_SIZE") or 1)
+    count = started if ranks is None else check_size("--ranks", ranks)
+    if count != started and (has_weights or started > 1):
+        raise ConfigError(
+            f"--ranks is {count}, but {started} started; use torchrun --nproc-per-node {count}, "
+            "or --no-weights in one process"
+        )
+    if count > 1 and torch.accelerator.current_accelerator() and device.type == "cpu":
+        raise ConfigError("transformers shards onto the accelerator if there is one, not the CPU")
+    if count > 1 and not dist.is_initialized():
+        if started > 1:
+            dist.init_process_group("gloo" if device.type == "cpu" else "hccl")
+        else:
+            distributed.pretend_to_be_first_of(count)
+        atexit.register(dist.destroy_process_group)
+    return count
+
+
+def plan(config: Any, count: int) -> Any:
+    """Tensor parallel, and expert parallel too if the model has a plan for that."""
+    from transformers.distributed import DistributedConfig
+
+    has_experts = bool(getattr(config.get_text_config(), "base_model_ep_plan", None))
+    return DistributedConfig(tp_size=count, ep_size=count if has_experts else 1)
+
+
+def shard_on_meta(model: Any, count: int) -> Any:
+    """What ``from_pretrained`` does between building a model and reading its weights."""
+    settings, _, meshes = model.prepare_distribute_model(plan(model.config, count))
+    return model.maybe_distribute_model(model, settings, meshes)
