@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 from torch import fx
@@ -48,8 +49,7 @@ class _DryTarget:
         return True
 
     def lower(self, region: Region) -> fx.GraphModule:
-        with fakes.suspended():  # the self-check needs real tensors
-            return self.real.lower(region)
+        return self.real.lower(region)
 
     def compile(self, region: Region) -> Kernel:
         if self.chip:  # for the warnings about kernels that the chip lacks
@@ -64,8 +64,10 @@ class _DryGraph(CompiledGraph):
         return variant
 
     def _run_plan(self, plan: Plan, args: Sequence[Any], values: list[int]) -> Any:
+        # KV slabs are fake if the weights are, but building has fakes of its own, and real tensors.
+        build = fakes.suspended(plan._build)
         with fakes.mode_of(args):
-            with suppress(_Built):
+            with mock.patch.object(plan, "_build", build), suppress(_Built):
                 plan(args, values)
             return self.module(*args)
 

@@ -72,7 +72,7 @@ def load_model(name: str, how: Loading, device: torch.device, weights: bool = Tr
     from transformers import AutoConfig, AutoModelForCausalLM
 
     dtype = torch.bfloat16 if how.bf16 else torch.float32
-    with terminal.working(f"loading {name}"), _explained(name):
+    with _explained(name), terminal.working(f"loading {name}"):
         if weights:
             model = gaudi_compile.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, **_hub_settings(how)

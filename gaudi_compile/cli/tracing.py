@@ -54,10 +54,7 @@ def trace(subject: Any, options: dict[str, Any], batch: int, length: int) -> Any
     compiled, cache = torch.compile(subject, backend=backend, options=options), _cache(subject)
     for name, past, new in (("prefill", 0, length), ("decode", length, 1)):
         with inspecting(f"tracing {name}"):
-            output = compiled(**_inputs(subject, batch, past, new, cache))
-            cache = getattr(output, "past_key_values", None)
-        if cache is None:
-            break
+            compiled(**_inputs(subject, batch, past, new, cache))
     return cache
 
 
@@ -82,7 +79,7 @@ def _inputs(model: Any, batch: int, past: int, new: int, cache: Any) -> dict[str
     inputs = {
         "input_ids": torch.ones(batch, new, dtype=torch.int64).to(model.device),
         "position_ids": positions.to(model.device),
-        "past_key_values": cache,
+        **dict.fromkeys(("cache", "past_key_values", "cache_params"), cache),  # by release
         "use_cache": True,
         "logits_to_keep": 1,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,6 +28,6 @@ def mode_of(values: Any) -> AbstractContextManager[Any]:
     return next((v.fake_mode for v in values if isinstance(v, FakeTensor)), nullcontext())
 
 
-def suspended() -> AbstractContextManager[Any]:
-    """Inside it new tensors are real."""
-    return unset_fake_temporarily()
+def suspended(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, made to run as if no fake mode were on."""
+    return unset_fake_temporarily()(function)

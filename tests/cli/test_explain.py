@@ -1,0 +1,42 @@
+import json
+
+import gaudi_compile
+from gaudi_compile.cli.estimates import warmup_programs
+from gaudi_compile.options import Options
+
+from helpers import compiled, one_layer, opt_in
+
+
+def test_a_near_miss_has_its_place_cause_and_remedy(cli):
+    text = cli("explain", "blocks.py:near_miss", "--strict", status=1).stdout
+    for part in ("3 attention", "attention in layers.2", "blocks.py:", "set to -1", "Mask with"):
+        assert part in text
+
+
+def test_strict_passes_a_clean_function(cli):
+    data = json.loads(cli("explain", "blocks.py:clean", "--strict", "--json").stdout)
+    assert data["report"]["graphs"][0]["rewrites"] == {"rms_norm": 2, "attention": 2}
+
+
+def test_a_graph_break_has_its_line_and_fails_strict(cli):
+    data = json.loads(cli("explain", "blocks.py:broken", "--strict", "--json", status=1).stdout)
+    (found,) = data["graph_breaks"]
+    assert "blocks.py:" in found
+
+
+def test_memory(cli, llama):
+    sizes = ["--batch_size", 3, "--max_input_tokens", 100, "--max_new_tokens", 50]
+    result = cli("explain", llama, "--bf16", "--bucket_size", 64, *sizes, "--json")
+    traffic = json.loads(result.stdout)["traffic"]
+    assert traffic["weight_bytes"] == 2 * one_layer().num_parameters()
+    batch, rows, heads, width = 4, 192, 2, 16
+    assert traffic["kv_bytes"] == 2 * batch * rows * heads * width * 2
+
+
+@opt_in
+def test_the_count_of_programs_is_what_warm_up_builds():
+    model = one_layer()
+    with gaudi_compile.record() as report:
+        gaudi_compile.warmup(compiled(model, bucket_size=8), [2], [16], 4)
+    predicted = warmup_programs(Options(bucket_size=8), model.config, 2, 16, 4)
+    assert predicted == report.to_dict()["programs"]
