@@ -12,13 +12,19 @@ from typing import Any
 
 import ablation
 import costs
+import fp8
+import host_time
 import machine
 import render
 import scaling
 import throughput
 from measure import Case, Result, Settings, in_new_process
 
-CASES: dict[str, Case] = {**throughput.CASES, **scaling.CASES, **costs.CASES, **ablation.CASES}
+CASES: dict[str, Case] = {
+    name: case
+    for module in (throughput, scaling, host_time, costs, fp8, ablation)
+    for name, case in module.CASES.items()
+}
 
 
 def run_case(name: str, settings: Settings) -> Result:
