@@ -45,7 +45,7 @@ def doctor(
     """Check every kernel and a small generate on the card, or with no card on the CPU."""
     _check_replaceable(out)
     found, timings = machine.detect(), dict[str, float]()
-    checks = [
+    checks: list[Check] = [
         *(_cpu_checks() if found.target == "cpu" else _card_checks(found)),
         ("generate", functools.partial(_generate_fault, found, timings)),
     ]

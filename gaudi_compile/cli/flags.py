@@ -145,7 +145,7 @@ def command(function: Callable[..., Outcome]) -> Callable[..., None]:
             # What a user's code prints must not get into the JSON.
             with warnings.catch_warnings(), redirect_stdout(sys.stderr):
                 if not output.debug:
-                    warnings.showwarning = lambda message, *_: terminal.notice(message)  # type: ignore[assignment]
+                    warnings.showwarning = lambda message, *_: terminal.notice(message)
                 outcome = function(**values, **grouped)
             (terminal.print_json if output.as_json else outcome.show)(outcome.data)
         except Exception as error:
