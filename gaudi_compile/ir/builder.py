@@ -73,6 +73,8 @@ class Builder:
         like = spec(x).like(sizes)
         if like.shape == shape(x):
             return x
+        if is_op(x, aten.full):
+            return self.full(like, x.args[1])
         return self.call(aten.reshape.default, x, list(like.shape), like=like)
 
     def with_rank(self, x: fx.Node, rank: int) -> fx.Node:

@@ -100,10 +100,18 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
+def is_collective(node: fx.Node) -> bool:
+    """Whether other ranks wait for this one to run the node."""
+    namespace = getattr(node.target, "namespace", None) or ""
+    return "c10d" in namespace or (namespace == "gaudi" and op_name(node).startswith("all_"))
+
+
 def has_effect(node: fx.Node) -> bool:
     """Whether the node must run even though nothing uses it."""
     if node.op != "call_function":
         return node.op != "get_attr"
+    if is_collective(node):
+        return True
     return is_mutation(node) or is_random(node) or op_name(node).startswith("_assert")
 
 

@@ -22,6 +22,7 @@ from gaudi_compile.ir.nodes import arguments, op_name
 from gaudi_compile.ir.spec import product
 from gaudi_compile.ops import gaudi
 from gaudi_compile.ops.moe import CLAMPED_SWIGLU
+from gaudi_compile.patterns import off_rank
 from gaudi_compile.patterns.activation import Gating, read_gating
 from gaudi_compile.patterns.base import (
     Match,
@@ -44,6 +45,7 @@ class Projection:
     bias: fx.Node | None = None
     routing: Any = None  # the group offsets, or each row's expert
     bias_routing: Any = None
+    masks: tuple[Any, Any] = (None, None)  # of the rows that are zeroed, before and after
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class Routed:
     def emit(self, b: Builder) -> fx.Node:
         slots = shape(self.weights)[:2]
         x = b.reshape(self.x, shape(self.root))
-        result = self.experts.emit(b, x, b.reshape(self.ids, slots), b.reshape(self.weights, slots))
+        ids, count = self.ids, shape(self.experts.down.weight)[0]
+        if elsewhere := off_rank.unweighted_slots(ids, self.weights, count):
+            ids = b.where(elsewhere, count, ids, spec(ids).dtype)
+        result = self.experts.emit(b, x, b.reshape(ids, slots), b.reshape(self.weights, slots))
         return b.cast(result, spec(self.root).dtype)
 
 
@@ -143,6 +148,7 @@ def is_grouped_matmul(node: Any) -> bool:
 
 
 def _grouped(node: Any) -> Projection | None:
+    node, after = off_rank.split_mask(uncast(node))
     matmul, bias, bias_routing = _split_bias(uncast(node))
     if not is_grouped_matmul(matmul):
         return None
@@ -151,7 +157,8 @@ def _grouped(node: Any) -> Projection | None:
     require(
         len(shape(x)) == 2 and len(shape(weight)) == 3, "the grouped matmul is not rows by experts"
     )
-    return Projection(uncast(x), weight, True, bias, offsets, bias_routing)
+    x, before = off_rank.split_mask(uncast(x))
+    return Projection(uncast(x), weight, True, bias, offsets, bias_routing, (before, after))
 
 
 def _sort_result(node: Any, index: int) -> Any:
@@ -189,7 +196,13 @@ def _sorted_routing(experts: Experts, unsort: Any, slots: int) -> tuple[fx.Node,
         "the group sizes are not a count of the expert ids",
     )
     for projection in (experts.gate_up, experts.down):
-        is_routed = projection.bias is None or _sort_result(projection.bias_routing, 0) is sort
+        for mask in filter(None, projection.masks):
+            is_off_rank = _sort_result(off_rank.marked_ids(mask, count), 0) is sort
+            require(is_off_rank, "rows are zeroed that are not those of other ranks' experts")
+        rows = projection.bias_routing
+        if experts.down.masks[1]:  # then it does not matter which bias those rows were given
+            rows = off_rank.unclamped(rows, count)
+        is_routed = projection.bias is None or _sort_result(rows, 0) is sort
         require(is_routed, "a bias is not that of the row's expert")
     return gathered[0], sort.args[0]
 

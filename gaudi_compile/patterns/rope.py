@@ -61,9 +61,12 @@ class Turned:
     cos: fx.Node
     sin: fx.Node
     pairs: bool
+    backwards: bool  # the turn is cat([x2, -x1])
 
     def emit(self, b: Builder) -> fx.Node:
-        return _emit(b, self.root, self.x, self.cos, self.sin, self.pairs)
+        sin = b.cast(self.sin, spec(self.root).dtype)
+        sin = b.pointwise(aten.neg.default, sin) if self.backwards else sin
+        return _emit(b, self.root, self.x, self.cos, sin, self.pairs)
 
 
 def _two_parts(node: Any) -> tuple[Any, Any, bool] | None:
@@ -83,13 +86,10 @@ def _turned(node: Any) -> Turned | None:
     for straight, crossed in operands(node, aten.add):
         for turned, sin in operands(crossed, aten.mul):
             parts = _two_parts(turned)
-            if parts is None or not is_op(parts[0], aten.neg):
+            if parts is None or is_op(parts[0], aten.neg) == is_op(parts[1], aten.neg):
                 continue
-            second, first, pairs = (
-                last_axis_slice(parts[0].args[0]),
-                last_axis_slice(parts[1]),
-                parts[2],
-            )
+            ends, pairs = parts[:2], parts[2]
+            second, first = (last_axis_slice(e.args[0] if is_op(e, aten.neg) else e) for e in ends)
             if first is None or second is None or first[0] is not second[0]:
                 continue
             x, half = first[0], first[2]
@@ -101,7 +101,7 @@ def _turned(node: Any) -> Turned | None:
             tables = [cos for value, cos in operands(straight, aten.mul) if value is x]
             require(tables, "the two terms rotate different tensors")
             require(_are_tables(x, tables[0], sin), "cos and sin do not span the rotated axis")
-            return Turned(node, x, tables[0], sin, pairs)
+            return Turned(node, x, tables[0], sin, pairs, is_op(parts[1], aten.neg))
     return None
 
 

@@ -95,7 +95,8 @@ def _read_step(scores: Scores, source: fx.Node, node: Any) -> None:
         require(scores.softcap is None, "the scores are capped twice")
         scores.softcap = 1.0
     elif is_plain(node, aten.add) and isinstance(others[0], fx.Node):
-        scores.terms.append(Term("add", others[0], None, shape(node)))
+        if number(others[0]) != 0:
+            scores.terms.append(Term("add", others[0], None, shape(node)))
     elif (is_op(node, aten.masked_fill) and is_first) or is_op(node, aten.where):
         fill: Any = number(others[1])
         require(fill is not None, "masked scores are replaced by a tensor, not a constant")

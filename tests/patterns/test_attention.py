@@ -132,6 +132,15 @@ def test_heads_folded_into_the_batch(device, rewritten):
     assert fused(rewritten, function, *qkv(device, batch=3), slopes)["scale"] == 0.4
 
 
+def test_a_bias_of_zeros_is_dropped(device, rewritten):
+    def function(q, k, v):
+        zeros = q.new_zeros(q.shape[0] * 4, q.shape[2], k.shape[2])
+        scores = torch.baddbmm(zeros, q.flatten(0, 1), k.flatten(0, 1).mT)
+        return scores.unflatten(0, q.shape[:2]).softmax(-1) @ v
+
+    assert fused(rewritten, function, *qkv(device, batch=3))["mask"] is None
+
+
 def test_three_axes(device, rewritten):
     call = fused(rewritten, spelt_out(), *(x[0] for x in qkv(device)))
     assert call["scale"] == 1

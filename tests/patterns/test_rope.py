@@ -16,6 +16,11 @@ def halves(x, angle):
     return x * angle.cos() + torch.cat([-second, first], -1) * angle.sin()
 
 
+def backwards(x, angle):
+    angle = torch.cat([angle, angle], -1)
+    return x * angle.cos() + torch.cat([x[..., 4:], -x[..., :4]], -1) * angle.sin()
+
+
 def pairs(x, angle):
     turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     angle = angle.repeat_interleave(2, -1)
@@ -39,6 +44,7 @@ def complex_product(x, table):
     ("is_pairs", "function"),
     [
         (False, halves),
+        (False, backwards),
         (True, pairs),
         (False, partial),
         (False, lambda x, a: torch.cat(parts(*x.chunk(2, -1), a), -1)),

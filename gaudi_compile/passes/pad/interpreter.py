@@ -26,7 +26,13 @@ from gaudi_compile.ir.nodes import (
     specs,
 )
 from gaudi_compile.ir.spec import is_symbolic
-from gaudi_compile.passes.pad import fused_rules, index_rules, math_rules, shape_rules  # noqa: F401
+from gaudi_compile.passes.pad import (  # noqa: F401
+    collective_rules,
+    fused_rules,
+    index_rules,
+    math_rules,
+    shape_rules,
+)
 from gaudi_compile.passes.pad.axes import Axes
 from gaudi_compile.passes.pad.context import RULES, Context, highest, no_rule
 from gaudi_compile.passes.slabs import is_finite
