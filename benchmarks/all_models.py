@@ -166,6 +166,10 @@ def main() -> int:
     def result(name: str) -> dict[str, Any] | None:
         return json.loads(paths[name].read_text()) if paths[name].exists() else None
 
+    def write_page() -> None:
+        groups = ({name: result(name) for name in group} for group in (types, real.MODELS))
+        args.page.write_text(page.render(*groups))
+
     names = args.names or [
         name
         for name in (paths if args.real else types)
@@ -177,11 +181,9 @@ def main() -> int:
     for name in names:
         in_a_child(name, paths[name], args.seconds)
         print(page.row(name, result(name)), flush=True)
-
-    small, trained = ({name: result(name) for name in group} for group in (types, real.MODELS))
-    args.page.write_text(page.render(small, trained))
-    results = filter(None, [*small.values(), *trained.values()])
-    return any(found["outcome"] in ("wrong", "crash") for found in results)
+        write_page()
+    write_page()
+    return any(found["outcome"] in ("wrong", "crash") for found in filter(None, map(result, paths)))
 
 
 if __name__ == "__main__":
