@@ -16,6 +16,8 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 import gaudi_compile
+from gaudi_compile.backend import gaudi
+from gaudi_compile.fp8 import weights
 from gaudi_compile.fp8.methods import SCALE_METHODS
 from gaudi_compile.fp8.tensor import Fp8Tensor
 
@@ -43,36 +45,45 @@ def _perplexity(model: Any, windows: Tensor) -> float:
     return torch.stack(losses).mean().exp().item()
 
 
-def _measure(model: Any, windows: Tensor, config: dict[str, Any]) -> None:
-    _perplexity(measure.ours(model, {"quant_config": config}), windows)
-    gaudi_compile.save_measurements()
+class _Reconfigurable:
+    """Our backend, with a config that can change without Dynamo tracing the model again."""
+
+    def __init__(self) -> None:
+        self.config: dict[str, Any] = {}
+        self.graphs: dict[str, Any] = {}
+
+    def __call__(self, module: torch.fx.GraphModule, example_inputs: Any) -> Any:
+        def run(*args: Any) -> Any:
+            if repr(self.config) not in self.graphs:
+                graph = gaudi(module, example_inputs, options={"quant_config": self.config})
+                self.graphs = {repr(self.config): graph}
+            return self.graphs[repr(self.config)](*args)
+
+        return run
 
 
 def accuracy(name: str, methods: list[str], settings: Settings) -> Result:
     model = subjects.pretrained(name, torch.float32, settings)
     for_measuring, for_scoring = _texts(name, settings)
-    stock = _perplexity(model, for_scoring)
+    stock, backend = _perplexity(model, for_scoring), _Reconfigurable()
+    compiled = torch.compile(model, backend=backend)
     figures, rewrites = [figure("fp32 perplexity", stock)], {}
     with tempfile.TemporaryDirectory() as folder:
-        _measure(model, for_measuring, _config(folder, "MEASURE"))
+        backend.config = _config(folder, "MEASURE")
+        _perplexity(compiled, for_measuring)
+        gaudi_compile.save_measurements()
         for method in methods:
-            is_dynamic = SCALE_METHODS[method].per_token
-            config = _config(
-                folder, "QUANTIZE", scale_method=method, dynamic_quantization=is_dynamic
-            )
+            backend.config = _config(folder, "QUANTIZE", scale_method=method)
+            backend.config["dynamic_quantization"] = SCALE_METHODS[method].per_token
             with gaudi_compile.record() as report:
-                ours = _perplexity(measure.ours(model, {"quant_config": config}), for_scoring)
+                ours = _perplexity(compiled, for_scoring)
             rewrites[method] = report.to_dict()["graphs"][0]["rewrites"]
             goal = 1.12 if (name, method) == (SMOLLM2, PER_CHANNEL) else None
             figures.append(figure(f"{method}, over fp32", ours / stock, at_most=goal))
             print(f"  {method}: {ours / stock:.3f}", flush=True)
-            torch.compiler.reset()
-            gaudi_compile.fp8.weights._copies.clear()
-    return {
-        "title": f"fp8 perplexity, {name.split('/')[1]}",
-        "figures": figures,
-        "rewrites": rewrites,
-    }
+            weights.forget_copies()
+    title = f"fp8 perplexity, {name.split('/')[1]}"
+    return {"title": title, "figures": figures, "rewrites": rewrites}
 
 
 def _bytes(tensors: Any) -> int:
@@ -83,7 +94,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def memory(settings: Settings) -> Result:
-    """The bytes of the storage behind each quantized weight and each cache entry, scales included."""
+    """The storage behind each quantized weight and each cache entry, scales included."""
     model = subjects.pretrained(SMOLLM2, torch.bfloat16, settings)
     ids = subjects.prompt(model, 1, settings.size(120))
 
@@ -97,10 +108,10 @@ def memory(settings: Settings) -> Result:
     config = _config(".", "QUANTIZE", scale_method="unit_scale")
     fp8_cache = cache_bytes({"quant_config": config, "release_weights": True})
     released = {n: w for n, w in model.named_parameters() if isinstance(w, Fp8Tensor)}
-    weights = _bytes(released.values()) / sum(before[name] for name in released)
+    share = _bytes(released.values()) / sum(before[name] for name in released)
     figures = [
         figure("weights released", len(released)),
-        figure("their bytes over bf16's", weights, at_most=0.55),
+        figure("their bytes over bf16's", share, at_most=0.55),
         figure("KV cache bytes over bf16's", fp8_cache / bf16_cache, at_most=0.55),
     ]
     return {"title": "fp8 memory, SmolLM2-135M", "figures": figures}
@@ -112,7 +123,9 @@ def speed(settings: Settings) -> Result:
     ids, new = subjects.prompt(model, 1, settings.size(128)), settings.size(64)
     with tempfile.TemporaryDirectory() as folder:
         only_linear = {"blocklist": {"types": ["KVCache", "ModuleFusedSDPA"]}}
-        _measure(model, ids[None], _config(folder, "MEASURE", blocklist={}))
+        measuring = measure.ours(model, {"quant_config": _config(folder, "MEASURE", blocklist={})})
+        generate(measuring, ids, 1)
+        gaudi_compile.save_measurements()
         configs = {
             "bf16": None,
             "fp8 linear layers": _config(

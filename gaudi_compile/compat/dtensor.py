@@ -98,7 +98,8 @@ def _inline(run: list[fx.Node], graph: fx.Graph, copies: dict[fx.Node, Any]) -> 
     sources = list(dict.fromkeys(s for n in run for s in n.all_input_nodes if s not in inside))
     passed = [node for node in sources if not is_mesh(_value(node)) and not _is_stride(node)]
     results = [node for node in run if not inside.issuperset(node.users)]
-    interpreter = fx.Interpreter(run[0].graph.owning_module, garbage_collect_values=False)
+    owner: Any = run[0].graph.owning_module
+    interpreter = fx.Interpreter(owner, garbage_collect_values=False)
 
     def on_shards(*values: Any) -> list[Any]:
         interpreter.env = {node: _value(node) for node in sources}
@@ -123,7 +124,7 @@ def _inline(run: list[fx.Node], graph: fx.Graph, copies: dict[fx.Node, Any]) -> 
             copy = inlined[node] = graph.node_copy(node, inlined.__getitem__)
             copy.meta = {key: node.meta.get(key) or run[0].meta.get(key, {}) for key in _PLACE}
             copy.meta["example_value"] = node.meta.get("val")
-    returned = fx.map_arg(traced.graph.output_node().args[0], inlined.__getitem__)
+    returned: Any = fx.map_arg(traced.graph.output_node().args[0], inlined.__getitem__)
     copies.update(zip(results, returned, strict=True))
 
 
@@ -132,7 +133,7 @@ def _constant(graph: fx.Graph, value: Any) -> Any:
         return value.group_name
     if not isinstance(value, Tensor) or value.ndim:
         raise Unsupported(f"an op on DTensors holds a constant {type(value).__name__}")
-    like = {"dtype": value.dtype, "device": value.device}
+    like: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
     return graph.call_function(torch.full, ((), value.item()), like)
 
 

@@ -8,6 +8,7 @@ has its program already waits for nobody: it only notes which one it is about to
 from __future__ import annotations
 
 import json
+import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,13 +19,14 @@ import torch.distributed as dist
 from torch import fx
 
 from gaudi_compile.compat import distributed
-from gaudi_compile.errors import GaudiCompileError, Unsupported
+from gaudi_compile.errors import ConfigError, GaudiCompileError, Unsupported
 from gaudi_compile.runtime.plan import Plan
 from gaudi_compile.runtime.program import forget_programs
 from gaudi_compile.targets.hpu import shared_faults
 
 UNCOMPILED, UNPADDED, FAILED = "uncompiled", "unpadded", "failed"
 _POLL_SECONDS = 0.01
+_LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 
 
 class LeftUncompiled(Exception):
@@ -152,6 +154,11 @@ class SharedPlan(Plan):
     def __init__(self, peers: Peers, *args: Any) -> None:
         super().__init__(*args)
         self._peers = peers
+        if self._graphs and os.environ.get(_LAZY_COLLECTIVES, "").lower() not in ("1", "true"):
+            raise ConfigError(
+                f"HPU graphs across cards need {_LAZY_COLLECTIVES}=true; set it before the "
+                "processes start, or pass hpu_graphs=False"
+            )
 
     def _build(self, key: tuple[int, ...], args: Sequence[Any]) -> Any:
         try:

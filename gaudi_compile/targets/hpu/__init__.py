@@ -99,7 +99,7 @@ class HpuTarget:
         return self_check.results[key]
 
     def _trusts(self, node: fx.Node) -> bool:
-        variant = variant_of(node.target, fx.map_arg(node.args, spec))
+        variant = variant_of(node.target, fx.map_arg(node.args, spec))  # type: ignore[arg-type]
         if variant is None and is_op(node, gaudi.moe, gaudi.fp8_moe):
             events.warn_once(
                 f"Gaudi's MoE kernel has no form for the {node.args[7]} experts of "
