@@ -60,6 +60,7 @@ def test_a_function_with_a_near_miss(cli):
 
     page = Page(Path("out/index.html").read_text())
     assert "layers.0-1, 3 (3 layers) 1 fused 1 fused layers.2 1 refused 1 fused" in page.text
+    assert re.search(r'class="replaced"[^>]*><title>softmax', Path("out/index.html").read_text())
     assert ".masked_fill(hidden, self.fill)" in page.text
     for link in page.links - {"#closed"}:
         assert link[1:] in page.ids if link[0] == "#" else Path("out", link).is_file(), link

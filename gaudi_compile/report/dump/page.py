@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 from torch import fx
 
+from gaudi_compile.ir import origin
 from gaudi_compile.report import GraphReport
 from gaudi_compile.report.dump import drawing, layers, listing
 from gaudi_compile.report.dump.advice import fold_refusals
@@ -50,8 +51,7 @@ def view(
 ) -> GraphView:
     groups = layers.fold(stages, report)
     first, last = layers.by_layer(stages["capture"]), layers.by_layer([*stages.values()][-1])
-    replaced = {node.name for node in stages["canonicalize"].nodes}
-    replaced -= {node.name for node in stages["fuse"].nodes}
+    replaced = _replaced(stages)
     drawings = []
     for group in sorted(groups, key=lambda g: (not g.names[0], -len(g.names)))[:_MOST_DRAWN]:
         layer, refused = group.names[0], {r.source for r in group.refusals if r.source}
@@ -73,6 +73,14 @@ def view(
             }
         )
     return GraphView(name, target, report, groups, drawings, passes)
+
+
+def _replaced(stages: Mapping[str, fx.Graph]) -> set[str]:
+    """The captured nodes that went into a fused op. Canonicalizing renames some, but not their
+    origins."""
+    kept = {node.name for node in stages["fuse"].nodes}
+    places = {origin(node) for node in stages["canonicalize"].nodes if node.name not in kept}
+    return {node.name for node in stages["capture"].nodes if origin(node) in places} - kept
 
 
 class _Sources:
