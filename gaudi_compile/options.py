@@ -86,7 +86,7 @@ def _softmax_mode(name: str, value: Any) -> str:
 
 
 def _quant_config(name: str, value: Any) -> QuantConfig | None:
-    config = load_config(value)
+    config = value if isinstance(value, QuantConfig) else load_config(value)
     return None if config.mode == "none" else config
 
 

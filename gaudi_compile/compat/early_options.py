@@ -21,7 +21,13 @@ def install() -> None:
     def checked(*args: Any, **kwargs: Any) -> Any:
         backend = kwargs.get("backend")
         if is_ours(backend):
-            Options.parse(**{"options": None, **getattr(backend, "kwargs", {})})
+            given = getattr(backend, "kwargs", {})
+            parsed = Options.parse(**{"options": None, **given})
+            # Dynamo shares graphs between backends whose options are equal, so what was read from
+            # a file or the environment must be among them.
+            read = {name: getattr(parsed, name) for name in ("quant_config", "dump_dir")}
+            if any(read.values()):
+                given["options"] = {**given.get("options", {}), **read}
         return optimize(*args, **kwargs)
 
     torch._dynamo.optimize = checked

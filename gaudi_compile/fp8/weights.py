@@ -84,6 +84,11 @@ class Fp8Weight:
             _copies[id(weight)].clear()
 
 
+def forget_copies() -> None:
+    for copies in _copies.values():
+        copies.clear()
+
+
 def forget_changed(weights: Iterable[Fp8Weight], args: Sequence[Any]) -> None:
     """Drop the copies whose weights no longer hold the sampled values. One host read."""
     known = [(args[w.index], _copies.get(id(args[w.index]), {}).get(w.key)) for w in weights]

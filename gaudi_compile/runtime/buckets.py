@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import sympy
+
+from gaudi_compile.ir.spec import Size, is_symbolic
 from gaudi_compile.options import Options
 
 
@@ -36,3 +40,13 @@ def length_ladder(options: Options) -> Ladder:
 
 def batch_ladder(options: Options) -> Ladder:
     return Ladder(1, None, options.batch_buckets or ())
+
+
+def batch_symbols(shapes: Sequence[Sequence[Size]]) -> set[sympy.Symbol]:
+    """The symbols that lead an input's shape and appear on no later axis. The rest are lengths."""
+
+    def symbols(sizes: Iterable[Size]) -> set[sympy.Symbol]:
+        return {symbol for size in filter(is_symbolic, sizes) for symbol in size.free_symbols}
+
+    leading = symbols(shape[0] for shape in shapes if len(shape) > 1)
+    return leading - symbols(size for shape in shapes for size in shape[1:])

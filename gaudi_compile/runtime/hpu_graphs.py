@@ -38,9 +38,9 @@ def mode(options: Options, target: Target) -> bool | str:
     if options.hpu_graphs and not target.is_lazy:
         where = "the CPU" if target.chip is None else "Gaudi's default mode (PT_HPU_LAZY_MODE=0)"
         raise ConfigError(
-            f"hpu_graphs={options.hpu_graphs!r} needs a Gaudi in lazy mode, and this is {where}. In "
-            "the default mode each step is compiled into a recipe, which does the same job: leave "
-            "the option out. For HPU graphs, set PT_HPU_LAZY_MODE=1 before torch is imported"
+            f"hpu_graphs={options.hpu_graphs!r} needs a Gaudi in lazy mode, and this is {where}. "
+            "In the default mode each step is compiled into a recipe, which does the same job: "
+            "leave the option out. For HPU graphs, set PT_HPU_LAZY_MODE=1 before torch is imported"
         )
     return options.hpu_graphs
 

@@ -24,7 +24,7 @@ from gaudi_compile.passes.slabs import Group
 from gaudi_compile.passes.unify import Equalities
 from gaudi_compile.report import GraphReport, events
 from gaudi_compile.runtime import fp8, hpu_graphs, results, verify, warmed
-from gaudi_compile.runtime.buckets import batch_ladder, length_ladder
+from gaudi_compile.runtime.buckets import batch_ladder, batch_symbols, length_ladder
 from gaudi_compile.runtime.extents import visible_columns
 from gaudi_compile.runtime.program import program_for
 from gaudi_compile.runtime.signature import Shapes, Signature
@@ -73,10 +73,7 @@ class Plan:
         self._symbols = [*symbols, *exact, *(g.offset for g in groups if is_symbolic(g.offset))]
         self.axes = Axes(graph, exact)
         inputs = captured.graph.find_nodes(op="placeholder")
-        batches = (equal.resolve(shape(node)[0]) for node in inputs if len(shape(node)) > 1)
-        self._batch_symbols = {
-            s for size in filter(is_symbolic, batches) for s in size.free_symbols
-        }
+        self._batch_symbols = batch_symbols([list(map(equal.resolve, shape(n))) for n in inputs])
         self._ladders = [self._ladder(atom) for atom in self.axes.atoms]
         self._atoms = evaluator(self._symbols, self.axes.atoms)
         self._before = Formulas(symbols, self._sizes_known_before())

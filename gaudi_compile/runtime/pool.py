@@ -24,7 +24,7 @@ held_by_graphs: Counter[int] = Counter()  # users of a slab's storage that are r
 
 
 def acquire(wanted: Sequence[tuple[int, Spec]]) -> list[tuple[Tensor, Tensor]]:
-    """For each cache, by its number in the graph: a zeroed slab, and an alias that keeps it taken."""
+    """For each cache, by its number in the graph: a zeroed slab, and an alias to hold it."""
     with _lock:
         if any(_live(key) and _idle(key) is None for key in wanted):
             # Dynamo leaves a cache that it traced with in a reference cycle, where it looks alive.

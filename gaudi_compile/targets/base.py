@@ -50,8 +50,8 @@ def lower(
     region: Region, lowerings: Mapping[Any, Any], plain: Collection[fx.Node] = ()
 ) -> fx.GraphModule:
     """The region as a module of its own, with each op in ``lowerings`` replaced by what that
-    function does. A fused op becomes its plain body if it is in ``plain``, or has no lowering or one that returns
-    ``NotImplemented``."""
+    function does. A fused op becomes its plain body if it is in ``plain``, or has no lowering or
+    one that returns ``NotImplemented``."""
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
         values = dict(zip(region.inputs, inputs, strict=True))

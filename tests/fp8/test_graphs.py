@@ -183,8 +183,10 @@ def test_released_weights_serve_the_compiled_model_only(config, device):
 def test_the_environment_variable_does_what_the_option_does(tmp_path, monkeypatch):
     path = tmp_path / "quant.json"
     path.write_text('{"mode": "QUANTIZE", "scale_method": "unit_scale"}')
+    block, x = Block(), randn(2, 3, 32)
+    assert run(block, x, None)[1]["graphs"][0]["rewrites"] == {}
     monkeypatch.setenv("QUANT_CONFIG", str(path))
-    _, report = run(Block(), randn(2, 3, 32), None)
+    _, report = run(block, x, None)
     assert report["graphs"][0]["rewrites"] == {"fp8_linear": 3}
 
 

@@ -30,7 +30,7 @@ class Sites:
 
 
 def stored_weight(node: Any) -> tuple[fx.Node, bool] | None:
-    """``(parameter, transposed)`` if ``node`` is a parameter, as it is or with in and out swapped."""
+    """``(parameter, transposed)`` if ``node`` is a parameter, perhaps with in and out swapped."""
     if is_op(node, aten.permute):
         *leading, last, first = node.args[1]
         is_swap = leading == sorted(leading) and last == first + 1 == len(leading) + 1

@@ -64,7 +64,7 @@ def kernel_fault(
 ) -> str | None:
     if fault := _schema_fault(variant.kernel):
         return fault
-    args, tensors = example(variant), []  # type: ignore[var-annotated]
+    args, tensors = example(variant), []
     fx.node.map_aggregate(
         args, lambda arg: tensors.append(arg) if isinstance(arg, Tensor) else None
     )

@@ -34,7 +34,8 @@ class Variant:
         return "fp8" in self.kernel
 
     def __str__(self) -> str:
-        return f"hpu.{self.kernel}({', '.join([str(self.dtype).removeprefix('torch.'), *self.features])})"
+        details = [str(self.dtype).removeprefix("torch."), *self.features]
+        return f"hpu.{self.kernel}({', '.join(details)})"
 
 
 def _features(**flags: object) -> tuple[str, ...]:
@@ -72,6 +73,7 @@ def variant_of(op: Any, args: Any) -> Variant | None:
 
 def catalogue() -> Iterator[Variant]:
     """One variant or more of every lowering."""
+    features: tuple[str, ...]
     for dtype in (torch.bfloat16, torch.float32):
         yield Variant(gaudi.rms_norm.default, "rms_norm", dtype)
         for pairs in ((), ("pairs",)):
