@@ -97,7 +97,7 @@ def _resident_mb() -> float:
     return float(psutil.Process().memory_info().rss / 1e6)
 
 
-def _resting_mb() -> float:
+def resting_mb() -> float:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory
         trim(0)
@@ -106,7 +106,7 @@ def _resting_mb() -> float:
 
 def _working_mb(run: Callable[[], Any]) -> float:
     """How far resident memory rises during ``run``, sampled every millisecond."""
-    samples, done = [_resting_mb()], threading.Event()
+    samples, done = [resting_mb()], threading.Event()
 
     def sample() -> None:
         while not done.wait(0.001):
@@ -136,9 +136,9 @@ def memory(settings: Settings) -> Result:
             run()
         return {n: _working_mb(run) for n, run in runs.items()}
 
-    eager, loaded = working(model), _resting_mb()
+    eager, loaded = working(model), resting_mb()
     compiled = measure.ours(model)
-    ours, fixed = working(compiled), _resting_mb() - loaded
+    ours, fixed = working(compiled), resting_mb() - loaded
     if settings.prepare:
         raise NothingToRecord
     figures = [

@@ -114,6 +114,7 @@ def take_turns(contenders: Mapping[str, Contender], settings: Settings) -> dict[
             contender()
     if settings.prepare:
         raise NothingToRecord
+    print("  timing", flush=True)
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for _ in range(settings.rounds):

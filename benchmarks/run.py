@@ -12,6 +12,7 @@ from typing import Any
 
 import ablation
 import costs
+import endurance
 import fp8
 import host_time
 import machine
@@ -22,7 +23,7 @@ from measure import Case, Result, Settings, in_new_process
 
 CASES: dict[str, Case] = {
     name: case
-    for module in (throughput, scaling, host_time, costs, fp8, ablation)
+    for module in (throughput, scaling, host_time, costs, fp8, ablation, endurance)
     for name, case in module.CASES.items()
 }
 

@@ -5,6 +5,8 @@ emulator, one marked ``lazy`` only on the emulator in lazy mode, and any other o
 run. ``--device hpu`` runs the device tests on a real card.
 """
 
+import gc
+
 import pytest
 import torch
 
@@ -25,6 +27,11 @@ def pytest_configure(config):
         emulator.install(config.getoption("chip"), lazy=device == "lazy")
     elif device == "hpu" and not (hasattr(torch, "hpu") and torch.hpu.is_available()):
         raise pytest.UsageError("--device hpu needs a Gaudi card and Intel's software")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # tracing makes many objects, and full collections would take much of the time
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):

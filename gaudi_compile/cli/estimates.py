@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gaudi_compile.compat.distributed import local
 from gaudi_compile.fp8.tensor import Fp8Tensor
 from gaudi_compile.options import Options
 from gaudi_compile.runtime import warmup
@@ -18,7 +19,8 @@ def _item_size(tensor: torch.Tensor) -> int:
 
 
 def weight_bytes(weights: Iterable[torch.Tensor]) -> int:
-    return sum(weight.numel() * _item_size(weight) for weight in weights)
+    """Of this rank's share."""
+    return sum(weight.numel() * _item_size(weight) for weight in map(local, weights))
 
 
 def cache_bytes(cache: Any, options: Options, batch: int, length: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import gaudi_compile
-from gaudi_compile.cli import estimates, flags, loading, machine, terminal, tracing
+from gaudi_compile.cli import estimates, flags, loading, machine, sharding, terminal, tracing
 from gaudi_compile.cli.flags import Outcome
 from gaudi_compile.options import Options, check_size
 from gaudi_compile.report.dump import FORMAT_VERSION
@@ -60,6 +60,7 @@ def explain(
             "max_input_tokens": length,
             "max_new_tokens": new_tokens,
             "dtype": str(subject.dtype).removeprefix("torch."),
+            "ranks": sharding.count(),
             "weight_bytes": estimates.weight_bytes(subject.parameters()),
             "kv_bytes": estimates.cache_bytes(cache, parsed, batch, length + new_tokens),
             "device_bytes": found.total_memory(),
@@ -106,6 +107,7 @@ def _show(data: dict[str, Any]) -> None:
 
 def _show_traffic(traffic: dict[str, Any], target: str) -> None:
     heading = "\nBatch {batch_size}, {max_input_tokens} + {max_new_tokens} tokens, {dtype}"
+    heading += ", on each of {ranks} ranks" if traffic["ranks"] > 1 else ""
     terminal.say(heading.format(**traffic), "bold")
     weights, kv, room = (traffic[f"{name}_bytes"] for name in ("weight", "kv", "device"))
     terminal.say(f"  weights   {_size(weights)}\n  KV cache  {_size(kv)}")

@@ -55,6 +55,9 @@ class Loading:
     trust_remote_code: Annotated[
         bool, flag("--trust_remote_code", "Run Python code that comes with the model.")
     ] = False
+    ranks: Annotated[
+        int | None, flag("--ranks", "Shard over this many cards. Default: what torchrun started.")
+    ] = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -164,7 +164,7 @@ def generate(
     """
     _review(optimum_flag or [])
     if parallel_strategy != "none":
-        raise ConfigError("--parallel_strategy is not supported: shard the model from Python")
+        raise ConfigError("--parallel_strategy is not supported: run this command under torchrun")
     if loading.is_function(name):
         raise ConfigError("generate needs a language model, not file.py:function")
     if backend.bucket_size == -1:  # run_generation.py's "unset"

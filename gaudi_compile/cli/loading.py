@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import gaudi_compile
-from gaudi_compile.cli import terminal
+from gaudi_compile.cli import sharding, terminal
 from gaudi_compile.cli.flags import Loading
 from gaudi_compile.compat import fakes
 from gaudi_compile.errors import ConfigError, GaudiCompileError
@@ -72,19 +72,24 @@ def load_model(name: str, how: Loading, device: torch.device, weights: bool = Tr
     from transformers import AutoConfig, AutoModelForCausalLM
 
     dtype = torch.bfloat16 if how.bf16 else torch.float32
+    ranks, settings = sharding.join(how.ranks, device, weights), _hub_settings(how)
     with _explained(name), terminal.working(f"loading {name}"):
+        config = AutoConfig.from_pretrained(name, **settings)
         if weights:
+            if ranks > 1:
+                settings["distributed_config"] = sharding.plan(config, ranks)
             model = gaudi_compile.from_pretrained(
-                name, dtype=dtype, use_safetensors=True, **_hub_settings(how)
+                name, dtype=dtype, use_safetensors=True, **settings
             )
-            return model.to(device).eval()
-        config = AutoConfig.from_pretrained(name, **_hub_settings(how))
+            return (model if ranks > 1 else model.to(device)).eval()
         if getattr(config, "quantization_config", None):
             terminal.notice(f"with --no-weights a quantized checkpoint is traced as {dtype}")
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
                 config, dtype=dtype, trust_remote_code=how.trust_remote_code
             )
+        if ranks > 1:
+            model = sharding.shard_on_meta(model, ranks)
     fakes.materialize(model, device)
     return model.eval()
 

@@ -17,32 +17,36 @@ from gaudi_compile.options import check_size
 def join(ranks: int | None, device: torch.device, has_weights: bool) -> int:
     """Start a process group if there are several ranks, and return how many."""
     started = int(os.environ.get("WORLD_SIZE") or 1)
-    count = started if ranks is None else check_size("--ranks", ranks)
-    if count != started and (has_weights or started > 1):
+    size = started if ranks is None else check_size("--ranks", ranks)
+    if size != started and (has_weights or started > 1):
         raise ConfigError(
-            f"--ranks is {count}, but {started} started; use torchrun --nproc-per-node {count}, "
+            f"--ranks is {size}, but {started} started; use torchrun --nproc-per-node {size}, "
             "or --no-weights in one process"
         )
-    if count > 1 and torch.accelerator.current_accelerator() and device.type == "cpu":
+    if size > 1 and torch.accelerator.current_accelerator() and device.type == "cpu":
         raise ConfigError("transformers shards onto the accelerator if there is one, not the CPU")
-    if count > 1 and not dist.is_initialized():
+    if size > 1 and not dist.is_initialized():
         if started > 1:
             dist.init_process_group("gloo" if device.type == "cpu" else "hccl")
         else:
-            distributed.pretend_to_be_first_of(count)
+            distributed.pretend_to_be_first_of(size)
         atexit.register(dist.destroy_process_group)
-    return count
+    return size
 
 
-def plan(config: Any, count: int) -> Any:
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def plan(config: Any, size: int) -> Any:
     """Tensor parallel, and expert parallel too if the model has a plan for that."""
     from transformers.distributed import DistributedConfig
 
     has_experts = bool(getattr(config.get_text_config(), "base_model_ep_plan", None))
-    return DistributedConfig(tp_size=count, ep_size=count if has_experts else 1)
+    return DistributedConfig(tp_size=size, ep_size=size if has_experts else 1)
 
 
-def shard_on_meta(model: Any, count: int) -> Any:
+def shard_on_meta(model: Any, size: int) -> Any:
     """What ``from_pretrained`` does between building a model and reading its weights."""
-    settings, _, meshes = model.prepare_distribute_model(plan(model.config, count))
+    settings, _, meshes = model.prepare_distribute_model(plan(model.config, size))
     return model.maybe_distribute_model(model, settings, meshes)

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 
+from gaudi_compile.compat.distributed import is_dtensor, local, with_shard
+
 
 def materialize(module: torch.nn.Module, device: torch.device) -> None:
     """Replace a module's meta tensors by fake ones on ``device``. Tied weights stay tied."""
     fakes: dict[torch.Tensor, Any] = {}
     with FakeTensorMode(allow_non_fake_inputs=True):
         for tensor in [*module.parameters(), *module.buffers()]:
-            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            fake = torch.empty(local(tensor).shape, dtype=tensor.dtype, device=device)
+            fake = with_shard(tensor, fake) if is_dtensor(tensor) else fake
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             fakes[tensor] = torch.nn.Parameter(fake, requires_grad=False) if is_parameter else fake
     for part in module.modules():

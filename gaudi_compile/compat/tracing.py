@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -108,6 +108,17 @@ def devices(module: fx.GraphModule) -> set[torch.device]:
     return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
-def compiling() -> AbstractContextManager[Any]:
-    """The lock that Dynamo holds while it compiles. torch's tracers are not thread-safe."""
-    return torch._dynamo.convert_frame.compile_lock
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The lock and the flag that Dynamo holds while it compiles.
+
+    torch's tracers are not thread-safe. And without the flag, a compiled function that another
+    thread calls during one of our traces takes itself for the subject of that trace, and raises.
+    """
+    with torch._dynamo.convert_frame.compile_lock:
+        before = torch.compiler._is_compiling_flag
+        try:
+            torch.compiler._is_compiling_flag = True
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = before

@@ -21,7 +21,30 @@ def moe(activation, interleaved, biases=(None, None)):
     return *routing, randn(4, 12, 8), randn(4, 8, 6), *biases, activation, interleaved, 1.7, 1.5
 
 
+def fp8(*sizes):
+    return randn(*sizes).to(torch.float8_e4m3fn)
+
+
+def fp8_moe(x_scale, hidden_scale):
+    x, ids, weights, _, _, *rest = moe("silu", False)
+    scales = torch.rand(4), torch.rand(4), x_scale, hidden_scale
+    return x, ids, weights, fp8(4, 12, 8), fp8(4, 8, 6), *rest, *scales, 240.0, []
+
+
+def moe_peaks():
+    x, ids, _, gate_up, _, bias, _, *rest = moe("silu", False)
+    return x, ids, gate_up, bias, *rest
+
+
+SCALE = torch.tensor(0.5)
 SAMPLES = {
+    "attention_peaks": lambda: [(heads(4, 3), heads(2, 5), None, 0.3, True, None, None)],
+    "checked_index": lambda: [(torch.randint(4, (5, 2)).T, 4, False)],
+    "dequantize": lambda: [(fp8(8, 6).T, torch.rand(6), [], torch.bfloat16)],
+    "fp8_moe": lambda: [fp8_moe(None, None), fp8_moe(SCALE, torch.rand(4) + 1)],
+    "fp8_projections": lambda: [(heads(2, 3), [fp8(4, 8)], [randn(4)], [SCALE], SCALE, 240.0)],
+    "moe_peaks": lambda: [moe_peaks()],
+    "quantize": lambda: [(heads(2, 3), SCALE, 240.0)],
     "attention": lambda: [
         attention(causal=True),
         attention(randn(2, 1, 3, 5) > 0),
@@ -41,11 +64,17 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_opcheck(name):
+def test_opcheck(name, monkeypatch):
+    close = torch.allclose  # which opcheck calls on the arguments, and which lacks fp8
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **how: close(a.double(), b.double(), **how))
     op = getattr(gaudi, name).default
-    assert op in BODIES
     for args in SAMPLES[name]():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_every_op_has_samples():
+    needs_ranks = {"all_gather", "all_reduce"}
+    assert {op.overloadpacket.__name__ for op in BODIES} - needs_ranks <= set(SAMPLES)
 
 
 def test_a_query_that_sees_no_key_gives_zeros():

@@ -1,0 +1,91 @@
+"""Threads, and requests that end in mid-step, leave every other request right."""
+
+import itertools
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.fx.experimental import proxy_tensor
+
+import gaudi_compile
+from gaudi_compile.runtime import plan, program, slabs
+
+from helpers import (
+    assert_close,
+    assert_same_generation,
+    batch,
+    compiled,
+    generate,
+    one_layer,
+    randn,
+)
+
+
+def test_two_threads_generate_on_one_model_while_it_compiles():
+    stock = one_layer()
+    model = compiled(stock, bucket_size=8)
+    requests = [batch([length, 3], seed=length) for length in (4, 11, 6, 19, 5, 27)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(lambda inputs: generate(model, inputs, 12), requests))
+    finally:
+        sys.setswitchinterval(interval)
+    for ours, inputs in zip(results, requests, strict=True):
+        assert_same_generation(ours, generate(stock, inputs, 12))
+
+
+def test_a_warm_call_does_not_mind_that_another_thread_is_tracing(monkeypatch):
+    """torch.fx's "is tracing" flag belongs to the process, and Dynamo raises if it is set."""
+    warm, x = gaudi_compile.compile(lambda x: x.sin()), randn(2, 5, 4)
+    warm(x)
+    results, track, main = [], proxy_tensor.track_tensor_tree, threading.get_ident()
+
+    def in_mid_trace(*args, **kwargs):
+        if threading.get_ident() == main:
+            results.append(pool.submit(warm, x).result(timeout=60))
+        return track(*args, **kwargs)
+
+    monkeypatch.setattr(proxy_tensor, "track_tensor_tree", in_mid_trace)
+    with ThreadPoolExecutor(1) as pool:
+        gaudi_compile.compile(lambda x: x.cos())(x)
+    assert results
+    assert_close(results, [x.sin()] * len(results))
+
+
+def test_a_request_that_is_interrupted_leaves_the_next_one_right(device, monkeypatch):
+    stock, inputs = one_layer(device), batch([6, 3], device)
+    model, expected = compiled(stock, bucket_size=8), generate(stock, inputs, 6)
+    places = [
+        (plan, "pad", 1),  # while a bucket is built
+        (program.Program, "__call__", 3),  # after the slabs were claimed
+        (slabs.OpenSlabs, "close", 2),  # after the new rows were written
+    ]
+    for (owner, name, at), error in zip(places, itertools.cycle([KeyboardInterrupt, MemoryError])):
+        calls, real = itertools.count(), getattr(owner, name)
+
+        def failing(*args, calls=calls, real=real, at=at, error=error):
+            if next(calls) == at:
+                raise error
+            return real(*args)
+
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(owner, name, failing)
+            generate(model, inputs, 6)
+        with gaudi_compile.record() as report:
+            assert_same_generation(generate(model, inputs, 6), expected)
+        assert all(graph["bucketed"] for graph in report.to_dict()["reused_graphs"])
+
+
+@torch.no_grad()
+def test_a_step_that_failed_can_be_tried_again_on_the_same_cache(monkeypatch):
+    stock, ids = one_layer(), batch([7, 7])["input_ids"]
+    model = compiled(stock)
+    cache = model(ids[:, :6]).past_key_values
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(slabs.OpenSlabs, "close", lambda self: 1 / 0)
+        model(ids[:, :1], past_key_values=cache)
+    assert_close(model(ids[:, 6:], past_key_values=cache).logits, stock(ids).logits[:, 6:])
