@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import gc
 import json
 import multiprocessing
@@ -43,7 +44,7 @@ import helpers  # noqa: E402
 import zoo  # noqa: E402
 
 PROMPT_LENGTHS, STEPS, BUCKET_SIZE = [9, 14, 5], 5, 16
-MEMORY_LIMIT = 6 * 2**30
+MEMORY_LIMIT, MOST_PARAMETERS = 6 * 2**30, 100_000_000
 Run = Callable[[Any], torch.Tensor]
 
 
@@ -79,6 +80,12 @@ def _draw(model: Any, path: str, old: torch.Tensor, seed: int, draw: Any = zoo._
 
 
 def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
+    small = {"vocab_size": zoo.VOCAB_SIZE, "pad_token_id": zoo.PAD_TOKEN_ID, **config}
+    with torch.device("meta"):
+        config_only = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(small))
+        size = transformers.AutoModelForCausalLM.from_config(config_only).num_parameters()
+    if size > MOST_PARAMETERS:
+        raise ValueError(f"the shrunken config still has {size / 1e6:.0f} million parameters")
     with mock.patch.object(zoo, "_draw", _draw):
         model = zoo.build(model_type, config).to("hpu")
     inputs = helpers.batch(PROMPT_LENGTHS, "hpu")

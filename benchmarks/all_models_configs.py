@@ -40,7 +40,7 @@ _SMALL = {
     1: "n_shared_experts n_group topk_group mamba_n_groups n_groups",
     0: """num_kv_shared_layers num_nextn_predict_layers first_k_dense_replace num_dense_layers
         moe_layer_start_index""",
-    256: "vocab_size vocab_size_per_layer_input",
+    256: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
 }
 SMALL = {name: value for value, names in _SMALL.items() for name in names.split()}
 # A field whose default is None is usually derived from the others, but these are needed.

@@ -14,6 +14,7 @@ import torch
 
 from gaudi_compile.compat import eager_experts
 from gaudi_compile.compat.identity import is_ours
+from gaudi_compile.compat.tracing import rare_collections
 from gaudi_compile.report.events import warn_once
 
 RECOMPILE_LIMIT = 256
@@ -47,7 +48,7 @@ def install() -> None:
         }
         before, _state.ours, _state.function = tracing_for_us(), True, frame.f_code.co_name
         try:
-            with config.patch(limits):
+            with config.patch(limits), convert_frame.compile_lock, rare_collections():
                 return convert(self, frame, *args, **kwargs)
         finally:
             _state.ours = before

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -109,13 +110,24 @@ def devices(module: fx.GraphModule) -> set[torch.device]:
 
 
 @contextmanager
+def rare_collections() -> Iterator[None]:
+    """A trace makes millions of objects and little garbage."""
+    before = gc.get_threshold()
+    try:
+        gc.set_threshold(before[0] and max(before[0], 100_000), *before[1:])
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@contextmanager
 def compiling() -> Iterator[None]:
     """The lock and the flag that Dynamo holds while it compiles.
 
     torch's tracers are not thread-safe. And without the flag, a compiled function that another
     thread calls during one of our traces takes itself for the subject of that trace, and raises.
     """
-    with torch._dynamo.convert_frame.compile_lock:
+    with torch._dynamo.convert_frame.compile_lock, rare_collections():
         before = torch.compiler._is_compiling_flag
         try:
             torch.compiler._is_compiling_flag = True

@@ -7,12 +7,13 @@ values at each prefill, since ``p.data += d`` changes neither.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gaudi_compile.compat.tensors import version
 from gaudi_compile.fp8.config import QuantConfig
@@ -32,11 +33,33 @@ class _Copy:
 
 # By the parameter's id, then by how it was quantized. An entry goes when its parameter does.
 _copies: dict[int, dict[Any, _Copy]] = {}
+# What `gathered` last returned, by plan. Any change to a copy empties it.
+_gathered: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]]] = weakref.WeakKeyDictionary()
 
 
-def _stamp(weight: Tensor) -> tuple[int, int]:
-    stored = weight.qdata if isinstance(weight, Fp8Tensor) else weight
+def _stamp(weight: Any) -> tuple[int, int]:
+    is_held = type(weight) is not Parameter and isinstance(weight, Fp8Tensor)
+    stored = weight.qdata if is_held else weight
     return version(stored), stored.data_ptr()
+
+
+def _drop_copies(weight_id: int) -> None:
+    _copies[weight_id].clear()
+    _gathered.clear()
+
+
+def _forget(weight_id: int) -> None:
+    _drop_copies(weight_id)
+    del _copies[weight_id]
+
+
+def gathered(key: Any, weights: Sequence[Tensor], gather: Callable[[], list[Any]]) -> list[Any]:
+    """``gather()``, remembered for as long as ``weights`` and their copies stay as they are."""
+    stamps = list(map(id, weights)), list(map(_stamp, weights))
+    known = _gathered.get(key)
+    if known is None or known[0] != stamps:
+        known = _gathered[key] = (stamps, gather())
+    return known[1]
 
 
 def _sample(weight: Tensor) -> Tensor:
@@ -59,9 +82,10 @@ class Fp8Weight:
         copies = _copies.get(id(weight))
         if copies is None:
             copies = _copies[id(weight)] = {}
-            weakref.finalize(weight, _copies.pop, id(weight), None)
+            weakref.finalize(weight, _forget, id(weight))
         copy = copies.get(self.key)
         if copy is None or copy.stamp != _stamp(weight):
+            _gathered.clear()
             copy = copies[self.key] = self._make(weight)
         return copy.tensors
 
@@ -81,10 +105,11 @@ class Fp8Weight:
         if not isinstance(weight, ReleasedWeight):
             limit = fp8_max(self.config, self.chip)
             release(weight, *self(args), fp8_max=limit, transposed=self.transposed)
-            _copies[id(weight)].clear()
+            _drop_copies(id(weight))
 
 
 def forget_copies() -> None:
+    _gathered.clear()
     for copies in _copies.values():
         copies.clear()
 
@@ -97,4 +122,4 @@ def forget_changed(weights: Iterable[Fp8Weight], args: Sequence[Any]) -> None:
         changed = torch.stack([(_sample(weight) != sample).any() for weight, sample in pairs])
         for (weight, _), has_changed in zip(pairs, changed.tolist(), strict=True):
             if has_changed:
-                _copies[id(weight)].clear()
+                _drop_copies(id(weight))

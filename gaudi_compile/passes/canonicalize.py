@@ -66,8 +66,10 @@ def _cast(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
 
 
 @rule("view reshape _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as ravel")
+@rule("atleast_1d atleast_2d atleast_3d")
 def _reshape(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
-    return None if node.target is aten.view.dtype else b.reshape(a["self"], shape(node))
+    is_plain = "self" in a and node.target is not aten.view.dtype
+    return b.reshape(a["self"], shape(node)) if is_plain else None
 
 
 @rule("permute")

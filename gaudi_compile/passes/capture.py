@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from gaudi_compile.passes.functionalize import functionalize
 
 # Dynamo's guards have already checked what these assert.
 _CHECKED = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+_TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 _PLAIN_INPUTS = (torch.Tensor, Parameter, tracing.FakeTensor, int)
 
 
@@ -192,4 +194,5 @@ def _parse_origin(path: str, kind: str, stack_trace: str) -> Origin:
     path = re.sub(r"\._modules\['([^']*)'\]", r".\1", path)
     path = re.sub(r"\.slice\([^)]*\)|\._orig_mod\b", "", path)
     frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return Origin(path.lstrip("."), kind, ":".join(frames[-1]) if frames else "")

@@ -77,10 +77,12 @@ def unify(graph: fx.Graph, equal: Equalities) -> None:
     for node in graph.nodes:
         if is_op(node, aten.cat) and node.args[1] == 2 and len(shape(node)) == 4:
             # Nothing forces two layers' caches to be equally long, but they nearly always are.
-            past = node.args[0][0]
+            past, *new = node.args[0]
             if past.op == "placeholder":
                 length = shape(past)[2]
                 equal.join(pasts.setdefault((equal.value(length),), length), length)
+                # A cache that is held in fp8 has a second name for its length: that of its data.
+                equal.join(length, shape(node)[2] - sum(shape(part)[2] for part in new))
     axes = Axes(graph)
     for node in graph.nodes:
         for a, b in _meeting(node):

@@ -11,15 +11,29 @@ from gaudi_compile.passes.fp8 import Fp8Plan
 
 
 def add_arguments(plan: Fp8Plan, args: list[Any], is_decode: bool) -> None:
+    if not plan.providers:
+        return
     if plan.weights and not is_decode:
         weights.forget_changed(plan.weights, args)
-    for provider in plan.providers:
-        args += provider(args)
+
+    def gather() -> list[Any]:
+        """Runs of steady tensors, with the providers that must be called anew between them."""
+        parts: list[Any] = [[]]
+        for place, provider in enumerate(plan.providers):
+            if place in plan.steady:
+                parts[-1] += provider(args)
+            else:
+                parts += [provider, []]
+        return parts
+
+    for part in weights.gathered(plan, [args[weight.index] for weight in plan.weights], gather):
+        args += part if isinstance(part, list) else part(args)
 
 
 def finish(plan: Fp8Plan, args: list[Any], tensors: list[Any], options: Options) -> None:
     for index, (scale, dtype, limit) in plan.caches.items():
-        tensors[index] = Fp8Tensor(tensors[index], scale, dtype, fp8_max=limit)
+        data, context = tensors[index], (dtype, None, limit)  # the constructor's checks are slow
+        tensors[index] = Fp8Tensor._wrap(data, scale, context, data.shape, data.stride())
     if plan.observed and options.quant_config:
         found = [(slot, tensors[index]) for index, slot in plan.observed.items()]
         for slot, peak in [*found, *plan.weight_peaks.items()]:

@@ -26,6 +26,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
+        self.text += " " * (tag in ("th", "td"))
         self.ids |= {value for name, value in attrs if name == "id"}
         self.links |= {value for name, value in attrs if name in ("href", "src")}
 

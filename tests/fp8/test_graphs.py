@@ -12,7 +12,7 @@ import gaudi_compile
 from gaudi_compile.fp8.tensor import Fp8Tensor
 
 import zoo
-from helpers import assert_close, batch, compiled, generate, randn
+from helpers import assert_close, batch, compiled, generate, randn, sample
 
 PER_CHANNEL = "act_maxabs_pow2_weights_pcs_maxabs_pow2"
 
@@ -210,7 +210,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sample(FAMILIES, cpu=["gemma"], emulator=["gemma", "gpt_oss"]))
 def test_a_model_measures_quantizes_and_generates(family, config, device):
     model, inputs = zoo.tiny(family, num_hidden_layers=2).to(device), batch([13, 9, 12], device)
     with torch.no_grad():

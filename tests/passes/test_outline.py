@@ -6,7 +6,8 @@ from torch import nn
 
 from gaudi_compile.runtime import program
 
-from helpers import check_function, randn
+import zoo
+from helpers import batch, check_function, compiled, generate, randn
 
 
 class Layer(nn.Module):
@@ -39,3 +40,17 @@ def test_identical_layers_compile_once(device, monkeypatch, factors, repeats):
     inputs = randn(1, 5, 8, device=device), torch.arange(8.0, device=device)
     check_function(Stack(factors).to(device), *inputs, regional=True)
     assert sorted(Counter(region.text for region in regions).values()) == repeats
+
+
+def test_layers_with_an_fp8_cache_compile_once(monkeypatch):
+    counts, outline = [], program.outline
+
+    def counting(*args):
+        regions = outline(*args)
+        counts.append(max(Counter(region.text for region in regions).values()))
+        return regions
+
+    monkeypatch.setattr(program, "outline", counting)
+    config = {"mode": "QUANTIZE", "scale_method": "unit_scale"}
+    generate(compiled(zoo.tiny("llama"), quant_config=config), batch([9]), 2)
+    assert counts == [2, 2]

@@ -11,9 +11,10 @@ from gaudi_compile import emulator
 from gaudi_compile.runtime import hpu_graphs
 
 import zoo
-from helpers import assert_close, assert_same_generation, batch, compiled, generate, randn
+from helpers import assert_close, assert_same_generation, batch, compiled, generate, randn, sample
 
 lazy = pytest.mark.lazy
+FAMILIES = ["llama", "mistral", "mixtral", "deepseek_v3", "gpt_oss"]
 
 
 def converse(model, prompts, steps):
@@ -29,7 +30,7 @@ def converse(model, prompts, steps):
 
 
 @lazy
-@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", sample(FAMILIES, emulator=["llama"]))
 def test_requests_beams_and_interleaved_conversations_replay_correctly(family):
     stock = zoo.tiny(family).to("hpu")
     model = compiled(stock, bucket_size=16, batch_buckets=[4])
@@ -57,7 +58,7 @@ def test_requests_beams_and_interleaved_conversations_replay_correctly(family):
 
 
 @lazy
-@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", sample(FAMILIES, emulator=["mixtral"]))
 def test_fp8_replays_give_what_running_op_by_op_gives(family):
     stock, inputs = zoo.tiny(family).to("hpu"), batch([14, 11], "hpu")
     config = {"mode": "QUANTIZE", "scale_method": "unit_scale"}

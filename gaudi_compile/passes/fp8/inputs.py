@@ -20,11 +20,13 @@ Provider = Callable[[Sequence[Any]], Sequence[Tensor]]
 Slot = tuple[str, str, int | str]  # a module, a field of its measurements, a position or name
 
 
-@dataclass
+@dataclass(eq=False)
 class Fp8Plan:
     """What the runtime must do around a program."""
 
     providers: list[Provider] = field(default_factory=list)  # each adds to the call's arguments
+    # The providers whose results depend only on `weights`, if on anything, by their place above.
+    steady: set[int] = field(default_factory=set)
     weights: list[Fp8Weight] = field(default_factory=list)
     releasable: list[Fp8Weight] = field(default_factory=list)  # used only through their copies
     caches: dict[int, tuple[Tensor, torch.dtype, float]] = field(default_factory=dict)  # by output
@@ -52,6 +54,7 @@ class Inputs:
 
     def derived(self, provider: Provider) -> list[fx.Node]:
         """Weights, whose shapes and layouts are those that they have in this call."""
+        self.plan.steady.add(len(self.plan.providers))
         return self.add(provider, [Spec.of(tensor) for tensor in provider(self.args)])
 
     def constant(self, values: float | Sequence[float], device: torch.device) -> fx.Node:

@@ -74,6 +74,16 @@ def _fp8_moe(*args: Any) -> Any:
     return _moe(*plain, *per_channel, x_scale, hidden_scale, limit)
 
 
+def _rope(x: Tensor, cos: Tensor, sin: Tensor, pairs: bool) -> Any:
+    """With no ``cat``, for which Inductor would make buffers and views in Python at each call."""
+    if pairs:
+        return NotImplemented
+    halves = x.unflatten(-1, (2, -1))
+    sign = torch.arange(-1, 2, 2, device=x.device).to(x.dtype).unsqueeze(-1)
+    turned = halves.flip(-2) * sign * sin.unflatten(-1, (2, -1))
+    return (halves * cos.unflatten(-1, (2, -1)) + turned).flatten(-2).contiguous()
+
+
 def write_rows(x: Tensor, axis: int, index: Tensor, rows: Tensor) -> Tensor:
     """``index_copy_``, which ATen lacks for fp8 on the CPU."""
     if x.dtype != torch.float8_e4m3fn:
@@ -88,6 +98,7 @@ LOWERINGS = {
     gaudi.projections.default: _projections,
     gaudi.fp8_projections.default: _fp8_projections,
     gaudi.attention.default: _attention,
+    gaudi.rope.default: _rope,
     gaudi.moe.default: _moe,
     gaudi.fp8_moe.default: _fp8_moe,
 }

@@ -329,6 +329,7 @@ TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
       "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal, "
       "float? softcap, Tensor? sinks, Tensor? fp8_scales=None, float limit=0.0) -> Tensor");
   m.impl("attention", c10::DispatchKey::CPU, TORCH_FN(attention));
+  m.impl("attention", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace gaudi_cpu

@@ -162,6 +162,7 @@ TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
       "linear(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] scales, "
       "Tensor? x_scale=None, float limit=0.0) -> Tensor");
   m.impl("linear", c10::DispatchKey::CPU, TORCH_FN(linear));
+  m.impl("linear", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace gaudi_cpu

@@ -148,7 +148,7 @@ void dots(const Rows& r, int64_t m, const T* w, int64_t n, int64_t k, int64_t ld
     stream_dots<kDotRows / 2, 4>(r, m, w, n, whole, ld);
   } else if (whole > 0) {
     // Widening fp8 takes a register of its own.
-    constexpr int kWeightRows = kRegisters == 16 && std::is_same_v<T, Fp8> ? 2 : 3;
+    constexpr int kWeightRows = kRegisters == 16 && sizeof(T) == 1 ? 2 : 3;
     stream_dots<kDotRows, kWeightRows>(r, m, w, n, whole, ld);
   }
   for (int64_t i = 0; i < m && whole < k; ++i) {
@@ -300,6 +300,20 @@ void matmul(const float* x, int64_t ldx, int64_t m, const Matrix& w, float* out,
   const Rows r{x, ldx, out, ldo, accumulate};
   if (w.dtype == Dtype::fp32) return multiply<float>(r, m, w);
   if (w.dtype == Dtype::bf16) return multiply<Bf16>(r, m, w);
+#ifdef HAS_TINY_FP8
+  if (m <= kFewRows && !w.transposed && multiplies_subnormals()) {
+    thread_local Scratch scratch;
+    const int64_t ld = round_up(w.k, kLanes);
+    float* lifted = scratch.get(m * ld);
+    for (int64_t i = 0; i < m; ++i) {
+      for (int64_t d = 0; d < w.k; d += kLanes) {
+        store(lifted + i * ld + d, load(x + i * ldx + d, w.k - d) * kTinyLift);
+      }
+    }
+    const auto* codes = reinterpret_cast<const TinyFp8*>(w.data);
+    return dots({lifted, ld, out, ldo, accumulate}, m, codes, w.n, w.k, w.ld);
+  }
+#endif
   multiply<Fp8>(r, m, w);
 }
 

@@ -313,6 +313,7 @@ TORCH_LIBRARY_FRAGMENT(gaudi_cpu, m) {
       "float limit, Tensor? gate_up_scale=None, Tensor? down_scale=None, Tensor? x_scale=None, "
       "Tensor? hidden_scale=None, float fp8_limit=0.0) -> Tensor");
   m.impl("moe", c10::DispatchKey::CPU, TORCH_FN(moe));
+  m.impl("moe", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace gaudi_cpu

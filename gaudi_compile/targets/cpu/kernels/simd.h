@@ -43,6 +43,7 @@ using Lanes = std::make_integer_sequence<int, kLanes>;
 
 enum class Bf16 : uint16_t {};
 enum class Fp8 : uint8_t {};  // e4m3fn
+enum class TinyFp8 : uint8_t {};  // the same bytes, loaded in the second way below
 enum class Dtype { fp32, bf16, fp8, boolean };
 
 constexpr int64_t size_of(Dtype dtype) {
@@ -92,6 +93,26 @@ INLINE Vec load(const Fp8* p) {
   return Vec(Bits(Ints(magnitude) < 8 ? subnormal : normal) | (code >> 7 << 31));
 #endif
 }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define HAS_TINY_FP8
+// Moved into the fields of an fp32, a code is its value * 2^-120. That takes fewer instructions,
+// but the subnormal codes stay subnormal. The other factor must come multiplied by kTinyLift.
+constexpr float kTinyLift = 0x1p64f;
+template <>
+inline constexpr float kLoadFactor<TinyFp8> = 0x1p56f;
+
+INLINE Vec load(const TinyFp8* p) {
+  const __m128i codes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p));
+  return Vec((Bits(_mm256_cvtepi8_epi32(codes)) << 20) & 0x87F00000);
+}
+
+// AMD's cores multiply subnormals at full speed, unless they are set to read them as zero.
+inline bool multiplies_subnormals() {
+  constexpr unsigned kDenormalsAreZero = 0x40;
+  return __builtin_cpu_is("amd") && !(_mm_getcsr() & kDenormalsAreZero);
+}
+#endif
 
 // 1 where true, 0 where false.
 INLINE Vec load(const bool* p) {
