@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+TORCH ?= 2.13.0
+PINS ?= --constraint constraints.txt
 
 # One thread each, since the checks run as two parallel streams.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider
 
-.PHONY: demo test test-models benchmark lint test-cpu test-emulator test-lazy
+.PHONY: demo test test-models test-oldest benchmark lint test-cpu test-emulator test-lazy
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,6 +20,11 @@ test: $(READY)
 test-models: $(READY)
 	GAUDI_COMPILE_TEST_MODELS=1 $(MAKE) --no-print-directory --jobs=2 --keep-going \
 		test-cpu test-emulator TESTS=tests/models
+
+# The oldest versions that pyproject.toml admits. PyPI's torch is a download of about 3 GB.
+test-oldest:
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-cpu test-emulator test-lazy \
+		VENV=.venv-oldest TORCH=2.11.0 PINS=transformers==5.9.0
 
 # For example: make benchmark ARGS="--only smollm2-bf16-b1"
 benchmark: $(READY)
@@ -35,6 +42,6 @@ test-cpu test-emulator test-lazy: test-%: $(READY)
 # torch goes first and alone, so that no other package chooses its build.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install torch==2.13.0
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install torch==$(TORCH)
+	$(BIN)/pip install $(PINS) --editable ".[dev]"
 	touch $@
