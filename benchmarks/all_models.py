@@ -16,6 +16,7 @@ import contextlib
 import copy
 import gc
 import json
+import logging
 import multiprocessing
 import resource
 import sys
@@ -57,7 +58,8 @@ class AttentionCounter(torch.overrides.TorchFunctionMode):
         name = getattr(func, "__name__", "")
         result = func(*args, **(kwargs or {}))
         if name == "softmax" and result.ndim >= 3:
-            self.count += result.shape[-2] == max(PROMPT_LENGTHS) <= result.shape[-1]
+            queries, keys = result.shape[-2:]  # a few models add a token or two of their own
+            self.count += 0 <= queries - max(PROMPT_LENGTHS) <= 2 and keys >= queries
         self.count += name == "scaled_dot_product_attention"
         return result
 
@@ -145,6 +147,8 @@ def prepare() -> None:
     """Do once, before forking, the imports that a first compilation makes."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     emulator.install()
     compare("llama", lambda result: None)

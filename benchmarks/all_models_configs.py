@@ -64,8 +64,10 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "lfm2_moe": {**_TWO, "layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "recurrent_gemma": {**_TWO, "block_types": ["recurrent", "attention"]},
+    "reformer": {"axial_pos_embds_dim": [32, 32], "attn_layers": ["local"]},
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
 }
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 import gaudi_compile
 
@@ -20,6 +22,10 @@ _SLOW = "slow: set GAUDI_COMPILE_TEST_MODELS=1, or run `make test-models`"
 
 # Compiling takes seconds for each graph, so `make test` samples and `make test-models` runs all.
 opt_in = pytest.mark.skipif(not _EVERYTHING, reason=_SLOW)
+
+
+def has_transformers(version):
+    return Version(transformers.__version__) >= Version(version)
 
 
 def by_default_on(device):

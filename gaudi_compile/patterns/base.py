@@ -86,6 +86,15 @@ def is_plain(node: Any, *ops: Any) -> bool:
     return node.kwargs.get("alpha", 1) == 1 and not node.kwargs.get("rounding_mode")
 
 
+def rows_of(node: Any) -> tuple[Any, Any] | None:
+    """``(table, index)`` if ``node`` is ``table[index]``."""
+    if is_op(node, aten.index.Tensor) and len(node.args[1]) == 1:
+        return node.args[0], node.args[1][0]
+    if is_op(node, aten.index_select) and node.args[1] == 0:
+        return node.args[0], node.args[2]
+    return None
+
+
 def only_user(node: fx.Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

@@ -22,7 +22,7 @@ from gaudi_compile.ir.nodes import arguments, op_name
 from gaudi_compile.ir.spec import product
 from gaudi_compile.ops import gaudi
 from gaudi_compile.ops.moe import CLAMPED_SWIGLU
-from gaudi_compile.patterns import off_rank
+from gaudi_compile.patterns import off_rank, weighting
 from gaudi_compile.patterns.activation import Gating, read_gating
 from gaudi_compile.patterns.base import (
     Match,
@@ -30,6 +30,7 @@ from gaudi_compile.patterns.base import (
     number,
     operands,
     require,
+    rows_of,
     uncast,
     unshaped,
 )
@@ -96,7 +97,7 @@ class Routed:
     weights: fx.Node
 
     def emit(self, b: Builder) -> fx.Node:
-        slots = shape(self.weights)[:2]
+        slots = shape(self.root.args[0])[:2]
         x = b.reshape(self.x, shape(self.root))
         ids, count = self.ids, shape(self.experts.down.weight)[0]
         if elsewhere := off_rank.unweighted_slots(ids, self.weights, count):
@@ -106,36 +107,25 @@ class Routed:
 
 
 def _routed(node: Any) -> Routed | None:
-    tokens, slots, width = shape(node.args[0])
-    for y, weights in operands(node.args[0], aten.mul):
-        if not isinstance(weights, fx.Node) or shape(weights) != (tokens, slots, 1):
+    tokens, slots, _ = shape(node.args[0])
+    for found in weighting.readings(node.args[0]):
+        experts = _experts(found.rows, _grouped if found.order else _batched)
+        if experts is None:
             continue
-        rows = unshaped(uncast(y))
-        if is_op(rows, aten.index_copy) and (experts := _experts(rows.args[3], _grouped)):
-            x, ids = _sorted_routing(experts, rows, slots)
-        elif experts := _experts(rows, _batched):
-            x, ids = _gathered_routing(experts, tokens, slots)
+        if found.order:
+            x, ids = _sorted_routing(experts, found, slots)
         else:
-            continue
-        require(shape(y) == (tokens, slots, width), "the experts' outputs are broadcast")
+            x, ids = _gathered_routing(experts, tokens, slots)
+        require(not found.is_broadcast, "the experts' outputs are broadcast")
         require(shape(ids) == (tokens * slots,), "there is not one expert id per token and slot")
         require(product(shape(x)) == product(shape(node)), "only some tokens are routed")
-        return Routed(node, experts, x, ids, weights)
-    return None
-
-
-def _rows_of(node: Any) -> tuple[Any, Any] | None:
-    """``(table, index)`` if ``node`` is ``table[index]``."""
-    if is_op(node, aten.index.Tensor) and len(node.args[1]) == 1:
-        return node.args[0], node.args[1][0]
-    if is_op(node, aten.index_select) and node.args[1] == 0:
-        return node.args[0], node.args[2]
+        return Routed(node, experts, x, ids, found.weights)
     return None
 
 
 def _split_bias(node: Any) -> tuple[Any, Any, Any]:
     for value, bias in operands(node, aten.add):
-        rows = _rows_of(bias)
+        rows = rows_of(bias)
         if rows and shape(bias) == shape(node) and len(shape(rows[0])) == 2:
             return value, *rows
     return node, None, None
@@ -168,15 +158,15 @@ def _sort_result(node: Any, index: int) -> Any:
     return node.args[0] if is_result and is_op(node.args[0], aten.sort) else None
 
 
-def _sorted_routing(experts: Experts, unsort: Any, slots: int) -> tuple[fx.Node, fx.Node]:
-    order = unsort.args[2]
+def _sorted_routing(
+    experts: Experts, found: weighting.Weighting, slots: int
+) -> tuple[fx.Node, fx.Node]:
+    order = found.order
     sort = _sort_result(order, 1)
-    require(
-        sort and unsort.args[1] == 0, "the rows are not put back in the order they were sorted from"
-    )
+    require(sort, "the rows are not put back in the order they were sorted from")
     require(not arguments(sort)["descending"], "the rows are sorted by falling expert id")
 
-    gathered: Any = _rows_of(experts.gate_up.x)
+    gathered: Any = rows_of(experts.gate_up.x)
     token = gathered and gathered[1]
     is_floor = is_op(token, aten.floor_divide) or (
         is_op(token, aten.div) and token.kwargs.get("rounding_mode")
@@ -196,11 +186,11 @@ def _sorted_routing(experts: Experts, unsort: Any, slots: int) -> tuple[fx.Node,
         "the group sizes are not a count of the expert ids",
     )
     for projection in (experts.gate_up, experts.down):
-        for mask in filter(None, projection.masks):
+        for mask in filter(None, (*projection.masks, found.mask)):
             is_off_rank = _sort_result(off_rank.marked_ids(mask, count), 0) is sort
             require(is_off_rank, "rows are zeroed that are not those of other ranks' experts")
         rows = projection.bias_routing
-        if experts.down.masks[1]:  # then it does not matter which bias those rows were given
+        if experts.down.masks[1] or found.mask:  # then those rows' bias does not matter
             rows = off_rank.unclamped(rows, count)
         is_routed = projection.bias is None or _sort_result(rows, 0) is sort
         require(is_routed, "a bias is not that of the row's expert")
@@ -213,7 +203,7 @@ def _batched(node: Any) -> Projection | None:
     if not is_op(matmul, aten.matmul) or len(shape(matmul)) != 3:
         return None
     for position, is_in_by_out in ((1, True), (0, False)):
-        rows, x = _rows_of(matmul.args[position]), matmul.args[1 - position]
+        rows, x = rows_of(matmul.args[position]), matmul.args[1 - position]
         is_vector = len(shape(x)) == 3 and shape(x)[1 if is_in_by_out else 2] == 1
         if rows and len(shape(rows[0])) == 3 and is_vector:
             require(

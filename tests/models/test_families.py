@@ -6,7 +6,16 @@ import torch
 import gaudi_compile
 
 import zoo
-from helpers import assert_all_fused, batch, check_generation, compiled, generate, opt_in, sample
+from helpers import (
+    assert_all_fused,
+    batch,
+    check_generation,
+    compiled,
+    generate,
+    has_transformers,
+    opt_in,
+    sample,
+)
 
 DENSE = ("llama", "gemma", "qwen2", "qwen3", "phi3", "gpt2")
 # Between them these have each kind of attention, rotation and experts.
@@ -21,6 +30,8 @@ ROTATIONS = {"mpt": 0, "gpt2": 0, "llama4_text": 2}
 
 def check_family(family, device, **settings):
     """From 11 tokens to 35: past the window, and over the boundaries at 16 and 32."""
+    if family == "deepseek_v2" and not has_transformers("5.27"):
+        settings["topk_method"] = "greedy"  # the stock router raises on the zoo's, in 5.9
     model = zoo.tiny(family, **settings).to(device)
     report = check_generation(model, batch([11, 3, 7], device), 24, {"bucket_size": 16})
     assert_all_fused(

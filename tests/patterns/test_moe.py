@@ -47,6 +47,23 @@ def grouped(token_of):
     return function
 
 
+def weighted_while_sorted(weight_of):
+    """transformers 5.9's spelling."""
+
+    def function(x, router, gate_up, down):
+        weights, ids = (x[0] @ router).softmax(-1).topk(SLOTS)
+        ids, order = ids.flatten().sort()
+        offsets = ids.float().histc(4, 0, 3).cumsum(0, dtype=torch.int32)
+        z = F.grouped_mm(x[0][order // SLOTS].bfloat16(), gate_up, offs=offsets)
+        y = F.grouped_mm(gated(F.silu)(z), down, offs=offsets)
+        y = (y * weights.flatten()[weight_of(order)][:, None]).masked_fill((ids >= 4)[:, None], 0)
+        inverse = torch.empty_like(order)
+        inverse[order] = torch.arange(len(order), device=order.device)
+        return y[inverse].view(-1, SLOTS, WIDTH).sum(1)
+
+    return function
+
+
 def dense(absent):
     def function(x, router, gate_up, down):
         logits = x[0] @ router
@@ -102,9 +119,11 @@ def bf16_inputs(device):
     return x, router, *(Parameter(weight.bfloat16()) for weight in experts)
 
 
-def test_grouped(device, rewritten):
+@pytest.mark.parametrize(
+    "function", [grouped(lambda order: order // SLOTS), weighted_while_sorted(lambda order: order)]
+)
+def test_grouped(device, rewritten, function):
     """The result is rounded to bf16, and is below 4: that is an error of at most 2**-6."""
-    function = grouped(lambda order: order // SLOTS)
     assert fused(rewritten, function, *bf16_inputs(device), tolerance=2**-6)["activation"] == "silu"
 
 
@@ -116,6 +135,7 @@ def test_grouped(device, rewritten):
         ("no gated activation", batched(lambda z: clamped(z, up_limit=1.0)), inputs),
         ("no score is known to be zero", dense(-3.0), inputs),
         ("not the tokens in slot order", grouped(lambda order: order % TOKENS), bf16_inputs),
+        ("a weighted sum", weighted_while_sorted(lambda order: order.flip(0)), bf16_inputs),
     ],
 )
 def test_look_alikes_are_refused(device, reason, function, make):
