@@ -46,6 +46,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("not_on"):
+        if mark.args[0] == item.config.getoption("device"):
+            pytest.skip(mark.kwargs["reason"])
+
+
 @pytest.fixture
 def device(request):
     return "cpu" if request.config.getoption("device") == "cpu" else "hpu"

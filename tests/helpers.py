@@ -28,11 +28,14 @@ def has_transformers(version):
     return Version(transformers.__version__) >= Version(version)
 
 
+def needs_transformers(version, reason):
+    return pytest.mark.skipif(not has_transformers(version), reason=f"before {version}, {reason}")
+
+
 def by_default_on(device):
     """Opt-in on the other of "cpu" and "emulator"."""
     other = {"cpu": "emulator", "emulator": "cpu"}[device]
-    condition = f"{not _EVERYTHING} and config.getoption('device') == {other!r}"
-    return pytest.mark.skipif(condition, reason=_SLOW)
+    return pytest.mark.not_on(None if _EVERYTHING else other, reason=_SLOW)
 
 
 def sample(values, cpu=(), emulator=()):

@@ -74,14 +74,15 @@ def load_model(name: str, how: Loading, device: torch.device, weights: bool = Tr
     dtype = torch.bfloat16 if how.bf16 else torch.float32
     ranks, settings = sharding.join(how.ranks, device, weights), _hub_settings(how)
     with _explained(name), terminal.working(f"loading {name}"):
-        config = AutoConfig.from_pretrained(name, **settings)
         if weights:
             if ranks > 1:
+                config = AutoConfig.from_pretrained(name, **settings)
                 settings["distributed_config"] = sharding.plan(config, ranks)
             model = gaudi_compile.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, **settings
             )
             return (model if ranks > 1 else model.to(device)).eval()
+        config = AutoConfig.from_pretrained(name, **settings)
         if getattr(config, "quantization_config", None):
             terminal.notice(f"with --no-weights a quantized checkpoint is traced as {dtype}")
         with torch.device("meta"):

@@ -42,11 +42,14 @@ def plan(config: Any, size: int) -> Any:
     """Tensor parallel, and expert parallel too if the model has a plan for that."""
     from transformers.distributed import DistributedConfig
 
+    if not hasattr(DistributedConfig, "ep_size"):
+        raise ConfigError("several ranks need a newer transformers, such as 5.27")
     has_experts = bool(getattr(config.get_text_config(), "base_model_ep_plan", None))
     return DistributedConfig(tp_size=size, ep_size=size if has_experts else 1)
 
 
 def shard_on_meta(model: Any, size: int) -> Any:
     """What ``from_pretrained`` does between building a model and reading its weights."""
-    settings, _, meshes = model.prepare_distribute_model(plan(model.config, size))
+    sizes = plan(model.config, size)
+    settings, _, meshes = model.prepare_distribute_model(sizes)
     return model.maybe_distribute_model(model, settings, meshes)

@@ -10,6 +10,7 @@ from gaudi_compile.fp8.checkpoint import from_pretrained
 from gaudi_compile.fp8.tensor import Fp8Tensor
 
 import zoo
+from helpers import has_transformers, needs_transformers
 
 IDS = torch.arange(3, 11)[None]
 WEIGHT = "model.layers.1.mlp.experts.2.up_proj.weight"
@@ -44,7 +45,11 @@ def test_agrees_with_the_dequantized_load(write_fp8_checkpoint, tmp_path, monkey
     monkeypatch.setattr(f"{quantizer}.is_accelerate_available", lambda: True)
     write_fp8_checkpoint(deepseek(hidden_size=256, moe_intermediate_size=256), tmp_path)
     model = from_pretrained(tmp_path)
-    assert_same_weights(model, AutoModelForCausalLM.from_pretrained(tmp_path))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path)
+    if not has_transformers("5.27"):  # 5.9 leaves what it has dequantized in fp32
+        for weight in map(reference.get_parameter, held_in_fp8(model)):
+            weight.data = weight.data.bfloat16()
+    assert_same_weights(model, reference)
     experts = model.model.layers[1].mlp.experts.gate_up_proj
     assert (experts.block, experts.scale.shape, experts.fp8_max) == ((128, 128), (4, 4, 2), 448)
 
@@ -73,6 +78,7 @@ def test_generates_eagerly(ragged, experts):
     assert torch.equal(got, expected)
 
 
+@needs_transformers("5.27", "stock bf16 experts break the graph on the CPU")
 def test_traces_without_a_graph_break(ragged):
     model = from_pretrained(ragged)
     torch.compiler.reset()

@@ -233,7 +233,7 @@ def test_a_model_measures_quantizes_and_generates(family, config, device):
     assert prefill["fp8_kv"] == decode["fp8_kv"] == 4
     assert prefill.get("fp8_moe", 0) == zoo.BLOCKS[family].moe
     assert not report.to_dict()["failed_self_checks"]
-    keys = ours.cache.layers[1].keys
+    keys = ours.past_key_values.layers[1].keys
     assert isinstance(keys, Fp8Tensor) and keys.shape[2] == 18 and keys.dtype == torch.float32
 
     # Later steps, which read the fp8 cache, are no worse than the prompt's, which do not. The

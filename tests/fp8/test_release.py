@@ -81,6 +81,8 @@ def test_the_compiled_model_still_runs_and_traces(mode, moment, traces):
 
         return run
 
+    if torch.__version__ < "2.12":  # whose guards do not notice the release
+        traces = 1
     torch.compiler.reset()
     compiled = torch.compile(module, backend=backend, fullgraph=True)
     with mode():

@@ -11,7 +11,9 @@ import pytest
 from transformers import AutoConfig
 
 import zoo
-from helpers import opt_in
+from helpers import needs_transformers, opt_in
+
+pytestmark = needs_transformers("5.27", "DistributedConfig has no sizes")
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

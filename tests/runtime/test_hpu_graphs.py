@@ -25,7 +25,8 @@ def converse(model, prompts, steps):
             result = model(**turn, logits_to_keep=1)
             logits.append(result.logits)
             mask = nn.functional.pad(turn["attention_mask"], (0, 1), value=1)
-            turn.update(input_ids=result.logits.argmax(-1), attention_mask=mask, cache=result.cache)
+            turn.update(input_ids=result.logits.argmax(-1), attention_mask=mask)
+            turn.update(past_key_values=result.past_key_values)
     return logits
 
 

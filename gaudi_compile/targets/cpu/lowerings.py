@@ -76,12 +76,11 @@ def _fp8_moe(*args: Any) -> Any:
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, pairs: bool) -> Any:
     """With no ``cat``, for which Inductor would make buffers and views in Python at each call."""
-    if pairs:
-        return NotImplemented
-    halves = x.unflatten(-1, (2, -1))
-    sign = torch.arange(-1, 2, 2, device=x.device).to(x.dtype).unsqueeze(-1)
-    turned = halves.flip(-2) * sign * sin.unflatten(-1, (2, -1))
-    return (halves * cos.unflatten(-1, (2, -1)) + turned).flatten(-2).contiguous()
+    axis = -1 if pairs else -2
+    x, cos, sin = (each.unflatten(-1, (-1, 2) if pairs else (2, -1)) for each in (x, cos, sin))
+    sign = torch.arange(-1, 2, 2, device=x.device).to(x.dtype)
+    turned = x.flip(axis) * (sign if pairs else sign.unsqueeze(-1))
+    return (x * cos + turned * sin).flatten(-2).contiguous()
 
 
 def write_rows(x: Tensor, axis: int, index: Tensor, rows: Tensor) -> Tensor:

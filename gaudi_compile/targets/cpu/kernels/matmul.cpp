@@ -153,9 +153,9 @@ void dots(const Rows& r, int64_t m, const T* w, int64_t n, int64_t k, int64_t ld
   }
   for (int64_t i = 0; i < m && whole < k; ++i) {
     const Rows tail = r.from(i, 0, whole);
-    const Vec x = load(tail.x, k - whole) * kLoadFactor<T>;
+    const Vec x = load(tail.x, k - whole);
     for (int64_t j = 0; j < n; ++j) {
-      const float sum = sum_of(x * load(w + j * ld + whole, k - whole));
+      const float sum = sum_of(x * load(w + j * ld + whole, k - whole)) * kLoadFactor<T>;
       tail.out[j] = tail.accumulate ? tail.out[j] + sum : sum;
     }
   }
