@@ -100,7 +100,7 @@ def memory(settings: Settings) -> Result:
 
     def cache_bytes(options: dict[str, Any]) -> int:
         with torch.no_grad():
-            cache = measure.ours(model, options)(input_ids=ids).cache
+            cache = measure.ours(model, options)(input_ids=ids).past_key_values
         return _bytes(t for layer in cache.layers for t in (layer.keys, layer.values))
 
     before = {name: weight.nbytes for name, weight in model.named_parameters()}

@@ -45,7 +45,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=CASES, metavar="NAME", help=f"of: {', '.join(CASES)}")
-    add("--rounds", type=int, default=2, help="timed turns per contender (default: 2)")
+    add("--rounds", type=int, default=3, help="timed turns per contender (default: 3)")
     add("--device", choices=["cpu", "hpu"], default="cpu")
     add("--out", type=Path, help="the JSON file (default: benchmarks/results/DEVICE.json)")
     add("--prepare", action="store_true", help="only fill the compile caches on disk")

@@ -30,6 +30,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    import zoo
+    from helpers import has_transformers
+
+    if not has_transformers("5.27"):  # 5.9's stock router raises on the zoo's setting
+        zoo._CONFIGS["deepseek_v2"]["topk_method"] = "greedy"
     gc.freeze()  # tracing makes many objects, and full collections would take much of the time
     gc.set_threshold(50_000)
 

@@ -61,7 +61,7 @@ def get_device_name(device: Device = None) -> str:
 
 
 def synchronize(device: Device = None) -> None:
-    torch.accelerator.synchronize()
+    torch.accelerator.current_stream().synchronize()
 
 
 def memory_allocated(device: Device = None) -> int:

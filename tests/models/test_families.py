@@ -12,7 +12,6 @@ from helpers import (
     check_generation,
     compiled,
     generate,
-    has_transformers,
     opt_in,
     sample,
 )
@@ -30,8 +29,6 @@ ROTATIONS = {"mpt": 0, "gpt2": 0, "llama4_text": 2}
 
 def check_family(family, device, **settings):
     """From 11 tokens to 35: past the window, and over the boundaries at 16 and 32."""
-    if family == "deepseek_v2" and not has_transformers("5.27"):
-        settings["topk_method"] = "greedy"  # the stock router raises on the zoo's, in 5.9
     model = zoo.tiny(family, **settings).to(device)
     report = check_generation(model, batch([11, 3, 7], device), 24, {"bucket_size": 16})
     assert_all_fused(

@@ -19,6 +19,7 @@ _INDUCTOR_SETTINGS = {
     "size_asserts": False,  # the runtime has checked
     "fallback_random": True,  # the same random numbers as eager code
     "pattern_matcher": False,  # all that it would fuse is fused
+    "cpp.min_chunk_size": 4096,  # fewer entries than this are not worth waking a thread
 }
 
 

@@ -32,7 +32,7 @@ def _projections(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) 
             return NotImplemented
     if x.dtype == torch.bfloat16 and x.numel() >= _MANY_ROWS * x.shape[-1] and multiplies_bf16():
         return NotImplemented
-    joined = torch.ops.gaudi_cpu.linear(x, weights, biases, [None] * len(weights))
+    joined = torch.ops.gaudi_cpu.linear(x, weights, biases, [None] * len(weights), None, 0.0)
     return joined.split([weight.shape[0] for weight in weights], -1)
 
 
