@@ -34,7 +34,7 @@ class Run:
     """One call of ``generate``. Times are in seconds."""
 
     tokens: Tensor
-    first_logits: Tensor
+    logits: Tensor  # of the first row, at each step
     total: float
     prefill: float
     steps: list[float]
@@ -58,7 +58,7 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 
 class _Observer:
-    """A streamer that notes when tokens arrive, and a processor that keeps the first logits."""
+    """A streamer that notes when tokens arrive, and a processor that keeps the logits."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -71,7 +71,7 @@ class _Observer:
         pass
 
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
-        self.logits = self.logits or [logits.clone()]
+        self.logits.append(logits[0].clone())
         return logits
 
 
@@ -89,7 +89,7 @@ def generate(model: Any, ids: Tensor, new_tokens: int, **settings: Any) -> Run:
     total, arrivals = time.perf_counter() - start, observer.times[1:]  # the first is the prompt
     steps = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
     new = tokens[:, ids.shape[1] :]
-    return Run(new, observer.logits[0].float().cpu(), total, arrivals[0] - start, steps)
+    return Run(new, torch.stack(observer.logits).float().cpu(), total, arrivals[0] - start, steps)
 
 
 def ours(model: Any, options: Mapping[str, Any] | None = None) -> Any:
@@ -142,15 +142,23 @@ def same_tokens(*runs: Run) -> bool:
 def agreement(
     model: Any, ids: Tensor, runs: Mapping[str, list[Run]], allowed_error: float = 1.5
 ) -> Result:
-    """In fp32 the tokens must be stock eager's. In bf16 near ties fall either way, so the first
-    logits may be ``allowed_error`` times as far from fp32's as stock eager's are."""
+    """In fp32 the tokens must be stock eager's. In bf16 near ties fall either way, so each run's
+    logits are compared with fp32's on its own tokens, and may be ``allowed_error`` times as far
+    from them as stock eager's are."""
     last = {name: turns[-1] for name, turns in runs.items()}
     if model.dtype == torch.float32:
         return {"agrees": same_tokens(*last.values())}
-    exact = generate(copy.deepcopy(model).float(), ids, 1).first_logits
-    errors = {name: (run.first_logits - exact).abs().mean().item() for name, run in last.items()}
-    judged = [error for name, error in errors.items() if name != STOCK_COMPILED]
-    agrees = all(error <= allowed_error * errors[EAGER] for error in judged)
+    exact = copy.deepcopy(model).float()
+
+    @torch.no_grad()
+    def error(run: Run) -> float:
+        text = torch.cat([ids[:1], run.tokens[:1, :-1].to(ids.device)], 1)
+        expected = exact(text, logits_to_keep=len(run.logits)).logits[0].cpu()
+        return float((run.logits - expected).abs().mean())
+
+    errors = {name: error(run) for name, run in last.items()}
+    judged = [value for name, value in errors.items() if name != STOCK_COMPILED]
+    agrees = all(value <= allowed_error * errors[EAGER] for value in judged)
     return {"agrees": agrees, "mean_logit_error": errors}
 
 

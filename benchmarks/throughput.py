@@ -1,8 +1,6 @@
 """Tokens per second of a warm ``generate``, against stock eager and stock ``torch.compile``."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import machine
 import measure
@@ -21,17 +19,12 @@ class Row:
     batch: int
     prompt: int
     new: int
-    goal: float | None = None  # over the faster peer
-    options: Mapping[str, Any] = field(default_factory=dict)  # for our backend
-    # For options that narrow the weights: the bytes we read and the error we make, over stock's.
-    weight_share: float = 1.0
-    allowed_error: float = 1.5
-    note: str = ""
+    goal: float  # over the faster peer
 
     def __call__(self, settings: Settings) -> Result:
         model = subjects.pretrained(self.model, DTYPES[self.dtype], settings)
         ids = subjects.prompt(model, self.batch, settings.size(self.prompt))
-        new, compiled = settings.size(self.new), measure.ours(model, self.options)
+        new, compiled = settings.size(self.new), measure.ours(model)
         # The peer compiles first, so that no size of ours can make Dynamo treat its own as dynamic.
         contenders = {
             STOCK_COMPILED: measure.stock_compiled(model, ids, new),
@@ -43,22 +36,21 @@ class Row:
 
         bandwidth = machine.read_bandwidth(settings)
         cache = subjects.cache_bytes(model, self.batch, ids.shape[1] + new / 2)
-        for name, speed in speeds.items():
-            share = self.weight_share if name == OURS else 1
-            limit_ms = 1e3 * (share * subjects.weight_bytes(model, self.batch) + cache) / bandwidth
+        limit_ms = 1e3 * (subjects.weight_bytes(model, self.batch) + cache) / bandwidth
+        for speed in speeds.values():
             speed["share_of_memory_limit"] = limit_ms / speed["step_ms"]
         peer = max(speeds[name]["tokens_per_s"] for name in (EAGER, STOCK_COMPILED))
         ratio = speeds[OURS]["tokens_per_s"] / peer
         label = self.model.split("/")[1].rsplit("-", 1)[0]
         return {
-            "title": f"{label} {self.note or self.dtype}, {self.batch} x {ids.shape[1]}/{new}",
+            "title": f"{label} {self.dtype}, {self.batch} x {ids.shape[1]}/{new}",
             "contenders": speeds,
             "ratio": ratio,
             "figures": [
                 figure("tokens/s over the faster peer's", ratio, at_least=self.goal),
                 figure("memory bandwidth, GB/s", bandwidth / 1e9),
             ],
-            **measure.agreement(model, ids, runs, self.allowed_error),
+            **measure.agreement(model, ids, runs),
         }
 
 
