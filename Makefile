@@ -19,7 +19,7 @@ test: $(READY)
 # Adds published models (about 4 GB to download), and every family to the tests that sample a few.
 test-models: $(READY)
 	GAUDI_COMPILE_TEST_MODELS=1 $(MAKE) --no-print-directory --jobs=2 --keep-going \
-		test-cpu test-emulator TESTS=tests/models
+		test-cpu test-emulator test-lazy
 
 # The oldest versions that pyproject.toml admits. PyPI's torch is a download of about 3 GB.
 test-oldest:

@@ -5,8 +5,9 @@
     python benchmarks/all_models.py --retry      run again all that fall short in any way
     python benchmarks/all_models.py --real       also download and run four trained models
 
-Each model runs on the emulator, in a process of its own. Results are kept in build/all_models/,
-and docs/models.md is written from them. The exit status is 1 if any model is wrong or crashes.
+Each model runs on the emulator, in a process of its own. Results are kept in
+benchmarks/results/models.json, with full reports and tracebacks in build/all_models/, and
+docs/models.md is written from them. The exit status is 1 if any model is wrong or crashes.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ import zoo  # noqa: E402
 
 PROMPT_LENGTHS, STEPS, BUCKET_SIZE = [9, 14, 5], 5, 16
 MEMORY_LIMIT, MOST_PARAMETERS = 6 * 2**30, 100_000_000
+DETAILS = ROOT / "build" / "all_models"
 Run = Callable[[Any], torch.Tensor]
 
 
@@ -165,36 +167,38 @@ def main() -> int:
     parser.add_argument("--retry", action="store_true")
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--seconds", type=int, default=300, help="CPU time limit for one model")
-    parser.add_argument("--state", type=Path, default=ROOT / "build" / "all_models")
+    parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/results/models.json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "models.md")
     args = parser.parse_args()
 
     types = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    paths = {n: args.state / f"{n.replace('/', '--')}.json" for n in [*types, *real.MODELS]}
-    if unknown := set(args.names) - set(paths):
+    if unknown := set(args.names) - {*types, *real.MODELS}:
         parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
+    results = json.loads(args.out.read_text()) if args.out.exists() else {}
 
-    def result(name: str) -> dict[str, Any] | None:
-        return json.loads(paths[name].read_text()) if paths[name].exists() else None
-
-    def write_page() -> None:
-        groups = ({name: result(name) for name in group} for group in (types, real.MODELS))
+    def save() -> None:
+        lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
+        args.out.with_suffix(".partial").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        args.out.with_suffix(".partial").replace(args.out)
+        groups = ({name: results.get(name) for name in group} for group in (types, real.MODELS))
         args.page.write_text(page.render(*groups))
 
     names = args.names or [
         name
-        for name in (paths if args.real else types)
-        if (found := result(name)) is None or (args.retry and not page.is_complete(found))
+        for name in [*types, *(real.MODELS if args.real else ())]
+        if name not in results or (args.retry and not page.is_complete(results[name]))
     ]
-    args.state.mkdir(parents=True, exist_ok=True)
     if names:
+        DETAILS.mkdir(parents=True, exist_ok=True)
         prepare()
     for name in names:
-        in_a_child(name, paths[name], args.seconds)
-        print(page.row(name, result(name)), flush=True)
-        write_page()
-    write_page()
-    return any(found["outcome"] in ("wrong", "crash") for found in filter(None, map(result, paths)))
+        path = DETAILS / f"{name.replace('/', '--')}.json"
+        in_a_child(name, path, args.seconds)
+        results[name] = page.summary(json.loads(path.read_text()))
+        print(page.row(name, results[name]), flush=True)
+        save()
+    save()
+    return any(found["outcome"] in ("wrong", "crash") for found in results.values())
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ one layer of each kind that it lists, and builds it with random weights and the 
 attention. It generates 5 tokens for a left-padded batch of 3, across a bucket boundary, stock and
 compiled. A checkpoint whose config turns on other features can trace to another graph.
 
-The command goes on from where it stopped, so a type that is "not run yet" is run by the next call.
+The command runs the types that `benchmarks/results/models.json` lacks, so it can be stopped and
+resumed. Delete that file to run all again, which takes about two hours on one core.
 
 - **Exact**: the same tokens as stock, and fp32 logits within 1e-3.
 - **Fused**: no graph break, no pattern refused, and one fused op for each attention block that the
@@ -68,8 +69,26 @@ def _is_bucketed(result: Result) -> bool:
     return bool(result["graphs"]) and all(graph["bucketed"] for graph in result["graphs"])
 
 
+def summary(result: Result) -> Result:
+    """What is kept of a model's full result."""
+    if "graphs" not in result:
+        return {"outcome": result["outcome"], "notes": _cell(result["reason"])}
+    graphs, unfused = result["graphs"], _unfused(result)
+    padding = [r["reason"] for g in graphs for r in g["refusals"] if r["pattern"] == "padding"]
+    notes = list(dict.fromkeys(unfused + padding))[:3]
+    notes = notes or [", ".join(sorted({name for g in graphs for name in g["rewrites"]}))]
+    if result["outcome"] == "wrong":
+        notes.insert(0, f"logits differ by {result['error']:.2g}")
+    return {
+        "outcome": result["outcome"],
+        "fused": not unfused,
+        "bucketed": _is_bucketed(result),
+        "notes": "; ".join(map(_cell, notes)),
+    }
+
+
 def is_complete(result: Result) -> bool:
-    return result["outcome"] == "exact" and not _unfused(result) and _is_bucketed(result)
+    return bool(result["outcome"] == "exact" and result["fused"] and result["bucketed"])
 
 
 def _cell(text: str) -> str:
@@ -81,16 +100,12 @@ def row(name: str, result: Result | None) -> str:
     if result is None:
         return f"| {name} | | | | not run yet |"
     if result["outcome"] == "unbuilt":
-        return f"| {name} | | | | no stock model: {_cell(result['reason'])} |"
+        return f"| {name} | | | | no stock model: {result['notes']} |"
     if result["outcome"] == "crash":
-        return f"| {name} | **fails** | | | {_cell(result['reason'])} |"
-    graphs, unfused = result["graphs"], _unfused(result)
-    padding = [r["reason"] for g in graphs for r in g["refusals"] if r["pattern"] == "padding"]
-    notes = list(dict.fromkeys(unfused + padding))[:3]
-    notes = notes or [", ".join(sorted({name for g in graphs for name in g["rewrites"]}))]
-    exact = "yes" if result["outcome"] == "exact" else f"**no** ({result['error']:.2g})"
-    fused, bucketed = ("yes" if flag else "no" for flag in (not unfused, _is_bucketed(result)))
-    return f"| {name} | {exact} | {fused} | {bucketed} | {'; '.join(map(_cell, notes))} |"
+        return f"| {name} | **fails** | | | {result['notes']} |"
+    exact = "yes" if result["outcome"] == "exact" else "**no**"
+    fused, bucketed = ("yes" if result[key] else "no" for key in ("fused", "bucketed"))
+    return f"| {name} | {exact} | {fused} | {bucketed} | {result['notes']} |"
 
 
 def render(small: dict[str, Result | None], trained: dict[str, Result | None]) -> str:

@@ -1,5 +1,6 @@
 """Results as Markdown tables and as an SVG bar chart."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -12,7 +13,8 @@ _WIDTH, _LABELS, _LONGEST_BAR, _BAR, _GAP, _TOP = 860, 270, 450, 18, 16, 84
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.{1 if abs(value) >= 10 else 2}f}"
+    is_whole = abs(value) >= 100 or isinstance(value, int)
+    return f"{value:.0f}" if is_whole else f"{value:.{1 if abs(value) >= 10 else 2}f}"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -37,7 +39,7 @@ def figures(results: Results) -> str:
     return _table(["Case", "Figure", "Value", "Goal"], rows)
 
 
-def _speeds(results: Results) -> str:
+def speeds(results: Results) -> str:
     rows = []
     for result in results.values():
         for index, (name, speed) in enumerate(result.get("contenders", {}).items()):
@@ -51,7 +53,18 @@ def _speeds(results: Results) -> str:
 
 
 def markdown(results: Results) -> str:
-    return f"Measured on {_machines(results)}.\n\n{figures(results)}\n{_speeds(results)}"
+    return f"Measured on {_machines(results)}.\n\n{figures(results)}\n{speeds(results)}"
+
+
+def into_page(page: str, results: Results) -> str:
+    """Refill each block from ``<!-- figures: CASE ... -->`` or ``speeds:`` to ``<!-- end -->``."""
+
+    def block(found: re.Match[str]) -> str:
+        table = {"figures": figures, "speeds": speeds}[found[2]]
+        chosen = {name: results[name] for name in found[3].split() if name in results}
+        return f"{found[1]}\n{table(chosen)}<!-- end -->"
+
+    return re.sub(r"(?s)(<!-- (figures|speeds): (.*?) -->).*?<!-- end -->", block, page)
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
@@ -64,7 +77,7 @@ def _bar(x: float, y: float, width: float, colour: str) -> str:
 
 def chart(results: Results) -> str:
     rows = {name: result for name, result in results.items() if "ratio" in result}
-    speeds = [s["tokens_per_s"] for row in rows.values() for s in row["contenders"].values()]
+    rates = [s["tokens_per_s"] for row in rows.values() for s in row["contenders"].values()]
     heading = "Tokens per second of a warm generate (batch x tokens in/out)"
     parts = [_text(16, 26, heading, 'font-size="16" font-weight="bold"')]
     parts.append(_text(16, 45, _machines(rows), 'font-size="11" fill="#57606a"'))
@@ -76,7 +89,7 @@ def chart(results: Results) -> str:
         parts.append(_text(_LABELS - 10, y + _BAR + 12, row["title"], 'text-anchor="end"'))
         for name, colour in _COLOURS.items():
             speed = row["contenders"][name]["tokens_per_s"]
-            width = _LONGEST_BAR * speed / max(speeds)
+            width = _LONGEST_BAR * speed / max(rates)
             label = _number(speed) + (f" ({row['ratio']:.1f} times)" if name == OURS else "")
             parts += [_bar(_LABELS, y, width, colour), _text(_LABELS + width + 6, y + 12, label)]
             y += _BAR

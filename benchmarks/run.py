@@ -1,7 +1,8 @@
 """Runs the benchmarks, and writes their results as JSON, a Markdown table and an SVG chart.
 
 Each case has a process to itself, in which its contenders take turns. Results are merged into the
-output file after each case, so cases can be run a few at a time.
+output file after each case, so cases can be run a few at a time. The CPU's results also refill the
+tables in docs/.
 """
 
 import argparse
@@ -21,6 +22,8 @@ import scaling
 import throughput
 from measure import Case, Result, Settings, in_new_process
 
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
 CASES: dict[str, Case] = {
     name: case
     for module in (throughput, scaling, host_time, costs, fp8, ablation, endurance)
@@ -39,6 +42,9 @@ def save(out: Path, new: dict[str, Result]) -> None:
     out.write_text(json.dumps(results, indent=2) + "\n")
     out.with_suffix(".md").write_text(render.markdown(results))
     out.with_suffix(".svg").write_text(render.chart(results))
+    if out.resolve() == RESULTS / "cpu.json":
+        for page in (ROOT / "docs/performance.md", ROOT / "docs/fp8.md"):
+            page.write_text(render.into_page(page.read_text(), results))
 
 
 def main() -> int:
@@ -57,7 +63,7 @@ def main() -> int:
         parser.error("--tiny needs --out, to keep its figures apart from real ones")
     if args.device == "hpu" and not machine.has_card():
         parser.error("--device hpu needs a Gaudi card and Intel's software")
-    out = args.out or Path(__file__).parent / "results" / f"{args.device}.json"
+    out = args.out or RESULTS / f"{args.device}.json"
     settings = Settings(args.device, args.rounds, args.prepare, args.tiny)
 
     disagreed = []
