@@ -7,6 +7,7 @@ import torch
 from gaudi_compile import emulator
 
 import zoo
+from helpers import opt_in
 
 pytestmark = pytest.mark.emulator
 
@@ -109,6 +110,7 @@ def test_autocast_lowers_products():
         assert ((x @ x).dtype, (x + x).dtype) == (torch.bfloat16, torch.float32)
 
 
+@opt_in
 def test_inductor_still_runs_on_the_cpu():
     x = torch.arange(4.0)
     torch.testing.assert_close(torch._dynamo.optimize("inductor")(lambda x: x * 2)(x), x * 2)

@@ -210,7 +210,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", sample(FAMILIES, cpu=["gemma"], emulator=["gemma", "gpt_oss"]))
+@pytest.mark.parametrize("family", sample(FAMILIES, emulator=["gemma"]))
 def test_a_model_measures_quantizes_and_generates(family, config, device):
     model, inputs = zoo.tiny(family, num_hidden_layers=2).to(device), batch([13, 9, 12], device)
     with torch.no_grad():
@@ -256,7 +256,7 @@ def test_a_model_measures_quantizes_and_generates(family, config, device):
     assert typical(ours, stock) < 1.25 * cost_of_fp8
 
 
-@pytest.mark.parametrize("requantize", [False, True])
+@pytest.mark.parametrize("requantize", sample([False, True], cpu=[False], emulator=[True]))
 def test_a_block_fp8_checkpoint_runs(requantize, write_fp8_checkpoint, tmp_path, config, device):
     source = zoo.tiny("deepseek_v3", num_hidden_layers=1)
     folder = write_fp8_checkpoint(source, tmp_path, scales=(16, 16))

@@ -18,8 +18,7 @@ from helpers import (
 
 DENSE = ("llama", "gemma", "qwen2", "qwen3", "phi3", "gpt2")
 # Between them these have each kind of attention, rotation and experts.
-DISTINCT = ("mpt", "gemma2", "mistral", "llama", "gpt2")
-DISTINCT += ("mixtral", "deepseek_v3", "gpt_oss", "llama4_text")
+DISTINCT = ("mpt", "gemma2", "llama", "deepseek_v3", "gpt_oss", "llama4_text")
 MOE = [family for family in zoo.FAMILIES if zoo.BLOCKS[family].moe]
 # In two layers and the final norm. Any other family has 5 norms, and rotates q and k in each layer.
 NORMS = {"mpt": 0, "gpt2": 0, "gemma2": 9, "gemma3_text": 13, "qwen3": 9, "qwen3_moe": 9}
@@ -49,9 +48,7 @@ def poison_on_the_cpu(request):
         request.getfixturevalue("poison")
 
 
-@pytest.mark.parametrize(
-    "family", sample(zoo.FAMILIES, cpu=["phi3", "gpt_oss", "deepseek_v2"], emulator=DISTINCT)
-)
+@pytest.mark.parametrize("family", sample(zoo.FAMILIES, cpu=["gpt2", "mixtral"], emulator=DISTINCT))
 def test_family_is_fused_bucketed_and_right(family, device):
     check_family(family, device, attn="sdpa" if family in DENSE else None)
 

@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoConfig
 
 import zoo
-from helpers import needs_transformers, opt_in
+from helpers import by_default_on, needs_transformers, opt_in
 
 pytestmark = needs_transformers("5.27", "DistributedConfig has no sizes")
 
@@ -37,6 +37,7 @@ def output_of(done):
     return done.stdout
 
 
+@by_default_on("cpu")
 def test_two_ranks(device, request):
     chosen = [f"--{name}={request.config.getoption(name)}" for name in ("device", "chip")]
     tests = Path(__file__).with_name("on_each_rank.py")

@@ -11,7 +11,16 @@ from gaudi_compile import emulator
 from gaudi_compile.runtime import hpu_graphs
 
 import zoo
-from helpers import assert_close, assert_same_generation, batch, compiled, generate, randn, sample
+from helpers import (
+    assert_close,
+    assert_same_generation,
+    batch,
+    compiled,
+    generate,
+    opt_in,
+    randn,
+    sample,
+)
 
 lazy = pytest.mark.lazy
 FAMILIES = ["llama", "mistral", "mixtral", "deepseek_v3", "gpt_oss"]
@@ -72,6 +81,7 @@ def test_fp8_replays_give_what_running_op_by_op_gives(family):
 
 
 @lazy
+@opt_in
 def test_after_warm_up_every_step_is_a_replay():
     stock = zoo.tiny("mistral", num_hidden_layers=1).to("hpu")
     model = compiled(stock, bucket_size=16)

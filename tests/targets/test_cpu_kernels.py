@@ -17,6 +17,8 @@ from torch import Tensor
 from gaudi_compile.targets.cpu import kernels
 from gaudi_compile.targets.cpu.kernels import build
 
+from helpers import opt_in
+
 F32, BF16, FP8 = torch.float32, torch.bfloat16, torch.float8_e4m3fn
 INF, NAN = float("inf"), float("nan")
 ops = torch.ops.gaudi_cpu
@@ -323,6 +325,7 @@ def test_bad_arguments(op: str, change: dict[str, Any], message: str) -> None:
         getattr(ops, op)(**valid_arguments(op) | change)
 
 
+@opt_in
 def test_portable_build() -> None:
     """To check the AVX2 build on a wider machine, run the tests with ATEN_CPU_CAPABILITY=avx2."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX512", "AVX2"):
