@@ -256,7 +256,7 @@ def test_a_model_measures_quantizes_and_generates(family, config, device):
     assert typical(ours, stock) < 1.25 * cost_of_fp8
 
 
-@pytest.mark.parametrize("requantize", sample([False, True], cpu=[False], emulator=[True]))
+@pytest.mark.parametrize("requantize", sample([False, True], emulator=[False]))
 def test_a_block_fp8_checkpoint_runs(requantize, write_fp8_checkpoint, tmp_path, config, device):
     source = zoo.tiny("deepseek_v3", num_hidden_layers=1)
     folder = write_fp8_checkpoint(source, tmp_path, scales=(16, 16))

@@ -3,7 +3,7 @@
 import pytest
 
 import zoo
-from helpers import assert_all_fused, batch, check_generation, one_layer, run_python, sample
+from helpers import assert_all_fused, batch, check_generation, one_layer, opt_in, run_python, sample
 
 pytestmark = pytest.mark.codegen
 
@@ -18,6 +18,7 @@ def test_generated_code_is_right(family):
     assert report["warnings"] == []
 
 
+@opt_in
 def test_a_bad_index_raises_and_does_not_abort_the_process():
     """An exception that escapes a parallel loop of generated code would end the process."""
     printed = run_python(

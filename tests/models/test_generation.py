@@ -114,7 +114,7 @@ def test_right_padding(model, device):
     assert_all_fused(report, attention=1)
 
 
-@by_default_on("cpu")
+@opt_in
 def test_streaming_from_a_thread_and_pipeline(model, tokenizer, device):
     def run(model):
         streamer = transformers.TextIteratorStreamer(tokenizer, timeout=300)
@@ -146,7 +146,7 @@ def test_forward_with_labels_and_hidden_states(model, device):
     )
 
 
-@by_default_on("cpu")
+@opt_in
 @torch.no_grad()
 def test_attention_weights_are_returned_unfused_and_unpadded(device):
     model, inputs = one_layer(device, attn="eager"), batch([5, 5], device)

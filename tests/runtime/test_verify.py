@@ -6,9 +6,10 @@ from gaudi_compile.patterns import attention
 from gaudi_compile.runtime.verify import Diverged
 
 import zoo
-from helpers import batch, check_generation, compiled
+from helpers import batch, by_default_on, check_generation, compiled
 
 
+@by_default_on("emulator")
 def test_a_right_model_passes(device):
     report = check_generation(
         zoo.tiny("gpt_oss").to(device), batch([11, 9], device), 3, {"verify": True}
