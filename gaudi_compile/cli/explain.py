@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import gaudi_compile
-from gaudi_compile.cli import estimates, flags, loading, machine, sharding, terminal, tracing
+from gaudi_compile.cli import estimates, flags, loading, machine, terminal, tracing
 from gaudi_compile.cli.flags import Outcome
+from gaudi_compile.fp8.measurements import current_rank
 from gaudi_compile.options import Options, check_size
 from gaudi_compile.report.dump import FORMAT_VERSION
 from gaudi_compile.report.dump.advice import fold_refusals
@@ -60,7 +61,7 @@ def explain(
             "max_input_tokens": length,
             "max_new_tokens": new_tokens,
             "dtype": str(subject.dtype).removeprefix("torch."),
-            "ranks": sharding.count(),
+            "ranks": rank.world_size if (rank := current_rank()) else 1,
             "weight_bytes": estimates.weight_bytes(subject.parameters()),
             "kv_bytes": estimates.cache_bytes(cache, parsed, batch, length + new_tokens),
             "device_bytes": found.total_memory(),

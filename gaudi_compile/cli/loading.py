@@ -34,7 +34,11 @@ def is_function(name: str) -> bool:
     return bool(re.search(r"\.py(:[^/]*)?$", name)) and not os.path.isdir(name)
 
 
-def load_function(name: str, device: torch.device) -> Function:
+def load_function(name: str, how: Loading, device: torch.device) -> Function:
+    if how.ranks is not None:
+        raise ConfigError("--ranks needs a model with a sharding plan, not file.py:function")
+    if how.bf16:
+        terminal.notice("--bf16 converts nothing: file.py:function chooses its own dtype")
     stem, _, attribute = name.rpartition(".py")
     path, attribute = Path(f"{stem}.py").expanduser(), attribute.removeprefix(":")
     if not path.is_file():
@@ -53,7 +57,7 @@ def load_function(name: str, device: torch.device) -> Function:
         raise ConfigError(f"{name} must return (callable, inputs), not {type(made).__name__}")
     call, inputs = made
     if isinstance(call, torch.nn.Module):
-        call = call.to(device)
+        _move(call, device)
 
     def move(value: Any) -> Any:
         if isinstance(value, tuple | list) and type(value) in (tuple, list):
@@ -81,7 +85,9 @@ def load_model(name: str, how: Loading, device: torch.device, weights: bool = Tr
             model = gaudi_compile.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, **settings
             )
-            return (model if ranks > 1 else model.to(device)).eval()
+            if ranks == 1:
+                _move(model, device)
+            return model.eval()
         config = AutoConfig.from_pretrained(name, **settings)
         if getattr(config, "quantization_config", None):
             terminal.notice(f"with --no-weights a quantized checkpoint is traced as {dtype}")
@@ -93,6 +99,18 @@ def load_model(name: str, how: Loading, device: torch.device, weights: bool = Tr
             model = sharding.shard_on_meta(model, ranks)
     fakes.materialize(model, device)
     return model.eval()
+
+
+def _move(model: torch.nn.Module, device: torch.device) -> None:
+    """Between kinds of device, ``to`` gives each holder of a tied weight a copy of its own."""
+    first: dict[int, str] = {}
+    named = model.named_parameters(remove_duplicate=False)
+    sources = {name: first.setdefault(id(weight), name) for name, weight in named}
+    model.to(device)
+    for name, source in sources.items():
+        if name != source:
+            holder, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(holder), attribute, model.get_parameter(source))
 
 
 def load_tokenizer(name: str, how: Loading) -> Any:

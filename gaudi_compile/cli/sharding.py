@@ -34,10 +34,6 @@ def join(ranks: int | None, device: torch.device, has_weights: bool) -> int:
     return size
 
 
-def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
 def plan(config: Any, size: int) -> Any:
     """Tensor parallel, and expert parallel too if the model has a plan for that."""
     from transformers.distributed import DistributedConfig

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,13 +16,13 @@ from gaudi_compile.cli.machine import Machine
 
 @dataclass(frozen=True)
 class Run:
-    """Times are in seconds, and include tokenizing."""
+    """Times are in seconds, and include tokenizing. A plain call has only a total."""
 
-    texts: list[str]
-    steps: int
-    first_token: float
-    rest_token: float
     total: float
+    texts: list[str] = field(default_factory=list)
+    steps: int = 0
+    first_token: float = 0.0
+    rest_token: float = 0.0
 
 
 class _FirstToken:
@@ -39,23 +39,36 @@ class _FirstToken:
         return ids.new_zeros(len(ids), dtype=torch.bool)
 
 
-def run(
-    model: Any, tokenizer: Any, encode: Callable[[], Any], machine: Machine, **settings: Any
+def generation(
+    model: Any,
+    encode: Callable[[], Mapping[str, Any]],
+    decode: Callable[[torch.Tensor], list[str]],
+    machine: Machine,
+    settings: Mapping[str, Any],
 ) -> Run:
     first, start = _FirstToken(machine), time.perf_counter()
-    tokens = model.generate(
-        **encode().to(machine.device), stopping_criteria=[first], **settings
-    ).cpu()
+    tokens = model.generate(**{**settings, **encode(), "stopping_criteria": [first]}).cpu()
     rest = (time.perf_counter() - first.at) / max(first.steps - 1, 1)
-    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
-    return Run(texts, first.steps, first.at - start, rest, time.perf_counter() - start)
+    texts = decode(tokens)
+    return Run(time.perf_counter() - start, texts, first.steps, first.at - start, rest)
+
+
+@torch.no_grad()
+def call(function: Callable[[], Any], machine: Machine) -> Run:
+    start = time.perf_counter()
+    function()
+    machine.synchronize()
+    return Run(time.perf_counter() - start)
 
 
 def summarise(runs: list[Run], batch_size: int) -> dict[str, Any]:
-    return {
+    per_token = {
         "throughput": batch_size * sum(r.steps for r in runs) / sum(r.total for r in runs),
         "avg_first_token_latency": statistics.fmean(r.first_token for r in runs),
         "avg_rest_token_latency": statistics.fmean(r.rest_token for r in runs),
+    }
+    return {
+        **(per_token if runs[0].steps else dict.fromkeys(per_token)),
         "avg_e2e_latency": statistics.fmean(r.total for r in runs),
     }
 
@@ -75,9 +88,10 @@ _STATS = (
 
 
 def show(results: dict[str, Any]) -> None:
-    terminal.say("Input/outputs:")
-    each = len(results["output"]) // len(results["input"])
+    if results["input"]:
+        terminal.say("Input/outputs:")
     for number, prompt in enumerate(results["input"]):
+        each = len(results["output"]) // len(results["input"])
         terminal.say(f"input {number + 1}: {prompt!r}")
         for index, text in enumerate(results["output"][number * each : (number + 1) * each]):
             terminal.say(f"output {number + 1}.{index + 1}: {text!r}")

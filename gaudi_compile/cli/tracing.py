@@ -25,10 +25,8 @@ def load(name: str, how: Loading, machine: Machine, no_weights: bool, options: O
         raise ConfigError("--no-weights needs a model with a config, not file.py:function")
     if no_weights and _needs_values(options):
         raise ConfigError("--verify and fp8 (--quant_config, QUANT_CONFIG) need the weights")
-    if how.ranks is not None and loading.is_function(name):
-        raise ConfigError("--ranks needs a model with a sharding plan, not file.py:function")
     if loading.is_function(name):
-        return loading.load_function(name, machine.device)
+        return loading.load_function(name, how, machine.device)
     return loading.load_model(name, how, machine.device, weights=not no_weights)
 
 

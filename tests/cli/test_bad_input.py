@@ -29,6 +29,7 @@ GENERATE = "generate --model_name_or_path M"
         ("dump M --out blocks.py/out", "cannot write a dump"),
         ("doctor --out blocks.py", "not a doctor's report"),
         (f"{GENERATE} --n_iterations 0", "--n_iterations must be"),
+        ("generate --model_name_or_path a.py:f --device cpu --prompt a", "need a tokenizer"),
         (f"{GENERATE} --device hpu", "needs a Gaudi card"),
         (f"{GENERATE} --peft_model adapter", "--peft_model is not supported"),
         (f"{GENERATE} --force_words a b", "--force_words is not supported"),

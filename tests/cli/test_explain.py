@@ -1,7 +1,12 @@
 import json
 
+import pytest
+import torch
+
 import gaudi_compile
-from gaudi_compile.cli.estimates import warmup_programs
+from gaudi_compile.cli.estimates import warmup_programs, weight_bytes
+from gaudi_compile.cli.flags import Loading
+from gaudi_compile.cli.loading import load_model
 from gaudi_compile.options import Options
 
 from helpers import compiled, one_layer, opt_in
@@ -40,3 +45,11 @@ def test_the_count_of_programs_is_what_warm_up_builds():
         gaudi_compile.warmup(compiled(model, bucket_size=8), [2], [16], 4)
     predicted = warmup_programs(Options(bucket_size=8), model.config, 2, 16, 4)
     assert predicted == report.to_dict()["programs"]
+
+
+@pytest.mark.emulator
+def test_a_tied_weight_counts_once_on_a_card(tmp_path):
+    model = one_layer(tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    loaded = load_model(str(tmp_path), Loading(), torch.device("hpu:0"))
+    assert weight_bytes(loaded.parameters()) == 4 * model.num_parameters()

@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gaudi_compile.cli import optimum_flags
-from gaudi_compile.cli.generate import Tuning
+from gaudi_compile.cli.generate_flags import Tuning
 from gaudi_compile.cli.machine import Machine
 
-from helpers import opt_in
+from helpers import batch, one_layer, opt_in
 
 # Two command lines for run_generation.py, with fewer new tokens.
 BF16 = """--use_hpu_graphs --use_kv_cache --max_input_tokens 128 --max_new_tokens 4 --trim_logits
@@ -60,6 +60,26 @@ def test_the_text_is_stocks_and_prompts_stay_text(cli, llama):
     assert results["output"] == tokenizer.batch_decode(stock, skip_special_tokens=True)
     assert results["throughput"] == pytest.approx(2 * 3 / results["avg_e2e_latency"])
     assert r"[red]w8\x1b[2J" in result.stdout
+
+
+def test_a_users_function_is_timed_call_by_call(cli):
+    result = cli("generate", "--model_name_or_path", "blocks.py:clean")
+    assert "each run is one call" in result.stderr
+    assert "Average end to end latency" in result.stdout
+    assert "token" not in result.stdout
+
+
+def test_a_users_language_model_generates_from_its_example_ids(cli):
+    Path("lm.py").write_text(
+        "from helpers import batch, one_layer\nbuild = lambda: (one_layer(), batch([4, 2]))\n"
+    )
+    sizes = ["--max_new_tokens", 3, "--warmup", 0, "--n_iterations", 1]
+    results = json.loads(
+        cli("generate", "--model_name_or_path", "lm.py:build", *sizes, "--json").stdout
+    )
+    stock = one_layer().generate(**batch([4, 2]), max_new_tokens=3)
+    assert [list(map(int, row.split())) for row in results["output"]] == stock.tolist()
+    assert results["throughput"] == pytest.approx(2 * 3 / results["avg_e2e_latency"])
 
 
 def test_flags_become_options_in_lazy_mode():
