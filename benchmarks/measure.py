@@ -139,11 +139,9 @@ def same_tokens(*runs: Run) -> bool:
     return all(torch.equal(run.tokens, runs[0].tokens) for run in runs)
 
 
-def agreement(
-    model: Any, ids: Tensor, runs: Mapping[str, list[Run]], allowed_error: float = 1.5
-) -> Result:
+def agreement(model: Any, ids: Tensor, runs: Mapping[str, list[Run]]) -> Result:
     """In fp32 the tokens must be stock eager's. In bf16 near ties fall either way, so each run's
-    logits are compared with fp32's on its own tokens, and may be ``allowed_error`` times as far
+    logits are compared with fp32's on its own tokens, and may be 1.5 times as far
     from them as stock eager's are."""
     last = {name: turns[-1] for name, turns in runs.items()}
     if model.dtype == torch.float32:
@@ -158,7 +156,7 @@ def agreement(
 
     errors = {name: error(run) for name, run in last.items()}
     judged = [value for name, value in errors.items() if name != STOCK_COMPILED]
-    agrees = all(value <= allowed_error * errors[EAGER] for value in judged)
+    agrees = all(value <= 1.5 * errors[EAGER] for value in judged)
     return {"agrees": agrees, "mean_logit_error": errors}
 
 

@@ -80,16 +80,6 @@ def activation_scale(
     return _scale(measured, ACTIVATION_BACKOFF, config.method.activations, chip)
 
 
-def dynamic_scale(x: torch.Tensor, config: QuantConfig, chip: str | None) -> torch.Tensor:
-    """The scale of ``x`` itself: ``[..., 1]`` for a per-token method, else 0-dim. Traceable."""
-    method = config.method
-    if method.per_token:
-        amax, backoff = x.abs().amax(-1, keepdim=True), PER_TOKEN_BACKOFF
-    else:
-        amax, backoff = x.abs().amax(), ACTIVATION_BACKOFF
-    return _scale(amax.float(), backoff, method.activations, scale_chip(config, chip))
-
-
 @torch.no_grad()
 def quantize_weight(
     weight: torch.Tensor, config: QuantConfig, chip: str | None, *, name: str = "a weight"

@@ -48,13 +48,13 @@ class Fp8Tensor(torch.Tensor):
         block: Block | None = None,
     ) -> Self:
         layout.check(qdata, scale, block)
-        return cls._wrap(qdata, scale, (dtype, block, fp8_max), qdata.shape, qdata.stride())
+        return cls.unchecked(qdata, scale, (dtype, block, fp8_max), qdata.shape, qdata.stride())
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` has done everything."""
 
     @classmethod
-    def _wrap(
+    def unchecked(
         cls,
         qdata: torch.Tensor,
         scale: torch.Tensor,
@@ -62,6 +62,7 @@ class Fp8Tensor(torch.Tensor):
         size: Sequence[int],
         stride: Sequence[int],
     ) -> Self:
+        """The constructor without its checks, which are too slow for each step."""
         dtype, block, fp8_max = context
         self: Any = torch.Tensor._make_wrapper_subclass(
             cls, size, stride, qdata.storage_offset(), dtype=dtype, device=qdata.device
@@ -80,7 +81,7 @@ class Fp8Tensor(torch.Tensor):
         outer_size: Sequence[int],
         outer_stride: Sequence[int],
     ) -> Self:
-        return cls._wrap(inner["qdata"], inner["scale"], context, outer_size, outer_stride)
+        return cls.unchecked(inner["qdata"], inner["scale"], context, outer_size, outer_stride)
 
     def dequantize(self) -> torch.Tensor:
         """The values, as a plain tensor."""
@@ -188,7 +189,7 @@ def _grid(x: Fp8Tensor) -> Grid | None:
 
 @_rule(aten.detach.default, aten.alias.default)
 def _alias(func: Any, x: Fp8Tensor) -> Fp8Tensor:
-    return x._wrap(x.qdata, x.scale, x.__tensor_flatten__()[1], x.shape, x.stride())
+    return x.unchecked(x.qdata, x.scale, x.__tensor_flatten__()[1], x.shape, x.stride())
 
 
 @_rule(aten.clone.default)

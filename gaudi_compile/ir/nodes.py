@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -89,6 +90,12 @@ def is_split(node: Any) -> bool:
         axis = arguments(node)["dim"]
         return tidy(sum(part.shape[axis] for part in specs(node))) == shape(node.args[0])[axis]
     return is_op(node, aten.split, aten.split_with_sizes, aten.chunk)
+
+
+def sort_result(node: Any, index: int) -> Any:
+    """The sort of which ``node`` is the values (0) or the indices (1), if it is."""
+    is_result = is_op(node, operator.getitem) and node.args[1] == index
+    return node.args[0] if is_result and is_op(node.args[0], aten.sort) else None
 
 
 def is_mutation(node: fx.Node) -> bool:

@@ -14,9 +14,9 @@ import sympy
 import torch
 from torch import fx
 
-from gaudi_compile.ir import Builder, Size, aten, is_op, prune, shape, spec
+from gaudi_compile.ir import Builder, Size, Spec, aten, is_op, prune, shape, spec
 from gaudi_compile.ir.builder import resized
-from gaudi_compile.ir.nodes import arguments, is_split, merge_repeats, specs
+from gaudi_compile.ir.nodes import arguments, is_split, merge_repeats, sort_result, specs
 from gaudi_compile.ir.spec import is_symbolic, tidy
 from gaudi_compile.passes.einsum import as_matmul
 
@@ -57,7 +57,10 @@ def _dropout(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
 
 @rule("to _to_copy type_as")
 def _cast(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
-    x, like = a["self"], spec(node)
+    return _converted(b, a["self"], spec(node))
+
+
+def _converted(b: Builder, x: Any, like: Spec) -> fx.Node:
     if is_op(x, aten.full) and spec(x).dtype == like.dtype:
         return b.full(like, x.args[1])
     if spec(x).device == like.device:
@@ -103,13 +106,9 @@ def _overwrite(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
     source, like = a["src"], spec(node)
     if not isinstance(source, fx.Node):
         return b.full(like, source)
-    if spec(source).device != like.device:
-        moved = like.like(shape(source))
-        source = b.call(
-            aten._to_copy.default, source, dtype=like.dtype, device=like.device, like=moved
-        )
+    source = _converted(b, source, like.like(shape(source)))
     source = b.reshape(source, shape(source)[max(0, len(shape(source)) - len(like.shape)) :])
-    return b.expand(b.cast(source, like.dtype), like.shape)
+    return b.expand(source, like.shape)
 
 
 @rule("repeat tile")
@@ -322,17 +321,22 @@ def _outer(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
 def _index_put(b: Builder, node: Any, a: dict[str, Any]) -> fx.Node | None:
     """``x[:, :, i] = v`` would leave a Gaudi recipe; ``index_copy`` stays in it."""
     x, (*skipped, index), axis = a["self"], a["indices"], len(a["indices"]) - 1
-    if any(skipped) or a["accumulate"] or index is None or spec(index).dtype != torch.int64:
+    if any(skipped) or a["accumulate"] or index is None or spec(index).device != spec(x).device:
         return None
-    if len(shape(index)) != 1 or spec(index).device != spec(x).device:
+    if spec(index).dtype == torch.bool and not shape(a["values"]):
+        trailing = len(shape(x)) - axis - len(shape(index))
+        chosen = b.reshape(index, (*shape(index), *[1] * trailing))
+        value = _converted(b, a["values"], spec(x).like(()))
+        return b.where(chosen, value, x, spec(x).dtype)
+    if spec(index).dtype != torch.int64 or len(shape(index)) != 1:
         return None
     like = spec(x).like(resized(shape(x), axis, shape(index)[0]))
     values = a["values"]
     if len(shape(values)) > len(like.shape) or spec(values).device != like.device:
         return None
-    negative = b.pointwise(aten.lt.Scalar, index, 0, dtype=torch.bool)
-    index = b.where(
-        negative, b.pointwise(aten.add.Tensor, index, shape(x)[axis]), index, torch.int64
-    )
+    if sort_result(index, 1) is None:
+        negative = b.pointwise(aten.lt.Scalar, index, 0, dtype=torch.bool)
+        wrapped = b.pointwise(aten.add.Tensor, index, shape(x)[axis])
+        index = b.where(negative, wrapped, index, torch.int64)
     values = b.expand(b.cast(values, like.dtype), like.shape)
     return b.call(aten.index_copy.default, x, axis, index, values, like=spec(node))

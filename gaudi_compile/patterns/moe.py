@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from gaudi_compile.ir import Builder, aten, is_op, shape, spec
-from gaudi_compile.ir.nodes import arguments, op_name
+from gaudi_compile.ir.nodes import arguments, op_name, sort_result
 from gaudi_compile.ir.spec import product
 from gaudi_compile.ops import gaudi
 from gaudi_compile.ops.moe import CLAMPED_SWIGLU
@@ -151,18 +151,11 @@ def _grouped(node: Any) -> Projection | None:
     return Projection(uncast(x), weight, True, bias, offsets, bias_routing, (before, after))
 
 
-def _sort_result(node: Any, index: int) -> Any:
-    is_result = (
-        isinstance(node, fx.Node) and node.target is operator.getitem and node.args[1] == index
-    )
-    return node.args[0] if is_result and is_op(node.args[0], aten.sort) else None
-
-
 def _sorted_routing(
     experts: Experts, found: weighting.Weighting, slots: int
 ) -> tuple[fx.Node, fx.Node]:
     order = found.order
-    sort = _sort_result(order, 1)
+    sort = sort_result(order, 1)
     require(sort, "the rows are not put back in the order they were sorted from")
     require(not arguments(sort)["descending"], "the rows are sorted by falling expert id")
 
@@ -182,17 +175,17 @@ def _sorted_routing(
     counted = counted.args[0] if is_op(counted, aten._to_copy) else counted
     require(
         bins == [count, 0, count - 1]
-        and (counted is sort.args[0] or _sort_result(counted, 0) is sort),
+        and (counted is sort.args[0] or sort_result(counted, 0) is sort),
         "the group sizes are not a count of the expert ids",
     )
     for projection in (experts.gate_up, experts.down):
         for mask in filter(None, (*projection.masks, found.mask)):
-            is_off_rank = _sort_result(off_rank.marked_ids(mask, count), 0) is sort
+            is_off_rank = sort_result(off_rank.marked_ids(mask, count), 0) is sort
             require(is_off_rank, "rows are zeroed that are not those of other ranks' experts")
         rows = projection.bias_routing
         if experts.down.masks[1] or found.mask:  # then those rows' bias does not matter
             rows = off_rank.unclamped(rows, count)
-        is_routed = projection.bias is None or _sort_result(rows, 0) is sort
+        is_routed = projection.bias is None or sort_result(rows, 0) is sort
         require(is_routed, "a bias is not that of the row's expert")
     return gathered[0], sort.args[0]
 

@@ -16,7 +16,7 @@ from torch import fx
 
 from gaudi_compile.ir import aten, is_op, shape
 from gaudi_compile.patterns import off_rank
-from gaudi_compile.patterns.base import number, operands, rows_of, uncast, unshaped
+from gaudi_compile.patterns.base import operands, rows_of, uncast, unshaped
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,5 @@ def _unsorted(node: Any) -> tuple[Any, Any]:
         _, _, order, positions = gathered[1].args  # the inverse of a permutation
         is_count = is_op(positions, aten.arange) and positions.args[::2] == (0, 1)
         if is_count and shape(positions) == shape(gathered[1]):
-            return gathered[0], _unwrapped(order)
+            return gathered[0], order
     return node, None
-
-
-def _unwrapped(index: Any) -> Any:
-    """``i`` of ``where(i < 0, ..., i)``, which is all one to a sort's indices."""
-    if is_op(index, aten.where) and is_op(index.args[0], aten.lt):
-        tested, bound = index.args[0].args
-        if tested is index.args[2] and number(bound) == 0:
-            return tested
-    return index

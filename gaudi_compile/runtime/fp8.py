@@ -32,8 +32,8 @@ def add_arguments(plan: Fp8Plan, args: list[Any], is_decode: bool) -> None:
 
 def finish(plan: Fp8Plan, args: list[Any], tensors: list[Any], options: Options) -> None:
     for index, (scale, dtype, limit) in plan.caches.items():
-        data, context = tensors[index], (dtype, None, limit)  # the constructor's checks are slow
-        tensors[index] = Fp8Tensor._wrap(data, scale, context, data.shape, data.stride())
+        data, context = tensors[index], (dtype, None, limit)
+        tensors[index] = Fp8Tensor.unchecked(data, scale, context, data.shape, data.stride())
     if plan.observed and options.quant_config:
         found = [(slot, tensors[index]) for index, slot in plan.observed.items()]
         for slot, peak in [*found, *plan.weight_peaks.items()]:

@@ -23,7 +23,7 @@ from gaudi_compile.passes.pipeline import rewrite
 from gaudi_compile.passes.slabs import Group
 from gaudi_compile.passes.unify import Equalities
 from gaudi_compile.report import GraphReport, events
-from gaudi_compile.runtime import fp8, hpu_graphs, results, verify, warmed
+from gaudi_compile.runtime import fp8, hpu_graphs, owners, results, verify
 from gaudi_compile.runtime.buckets import batch_ladder, batch_symbols, length_ladder
 from gaudi_compile.runtime.extents import visible_columns
 from gaudi_compile.runtime.program import program_for
@@ -112,8 +112,9 @@ class Plan:
 
     def __call__(self, args: Sequence[Any], symbol_values: Sequence[int]) -> list[Any]:
         """Raises ``Unsupported``, before anything has run, if the graph cannot be padded."""
-        if self._a_weight is not None and id(args[self._a_weight]) not in self._models:
-            self._watch(args[self._a_weight])
+        owner = self._owner(args)
+        if owner and id(owner) not in self._models:
+            self._watch(owner)
         args, known = [*args, *self.captured.constants], self._before(symbol_values)
         fp8.add_arguments(self.rewritten.fp8, args, self.is_decode)
         opened = [self._open(group, args, known) for group in self.rewritten.groups]
@@ -144,9 +145,12 @@ class Plan:
         fp8.finish(self.rewritten.fp8, args, tensors, self.options)
         return results.assemble(self.captured.results, args, tensors, known)
 
-    def _watch(self, weight: Tensor) -> None:
+    def _owner(self, args: Sequence[Any]) -> owners.Owner | None:
+        return None if self._a_weight is None else owners.of(args[self._a_weight])
+
+    def _watch(self, owner: owners.Owner) -> None:
         """Free the programs when the last model that ran them is deleted."""
-        models, buckets, key = self._models, self._buckets, id(weight)
+        models, buckets, key = self._models, self._buckets, id(owner)
         models.add(key)
 
         def forget() -> None:
@@ -154,7 +158,7 @@ class Plan:
             if not models:
                 buckets.clear()
 
-        weakref.finalize(weight, forget).atexit = False
+        weakref.finalize(owner, forget).atexit = False
 
     def _open(self, group: Group, args: Sequence[Any], known: Values) -> OpenSlabs:
         sizes = (group.batch, group.past, group.total, group.dropped)
@@ -183,7 +187,10 @@ class Plan:
             if key in self._buckets:  # another thread was first
                 return self._buckets[key]
             name, sizes = self._name(key), Values(zip(self.axes.atoms, key, strict=True))
-            warmed.note_miss(name, None if self._a_weight is None else args[self._a_weight])
+            if (owner := self._owner(args)) and owner.is_warm:
+                events.warn_once(
+                    f"warm-up did not cover this call, so it waits for a compile ({name})"
+                )
             padded = pad(self.rewritten.graph, self.axes, sizes, self.target.device)
             by_layer = self.options.regional
             if by_layer is None:
@@ -199,6 +206,10 @@ class Plan:
                 dump.write(self, name, padded.graph)
             if len(self._buckets) == MOST_BUCKETS:
                 del self._buckets[next(iter(self._buckets))]
+                events.warn_once(
+                    f"a graph needs more than {MOST_BUCKETS} programs, so the oldest is dropped "
+                    "and may be built again; use fewer, larger buckets"
+                )
             true_sizes = evaluator(self._symbols, padded.values)
             bucket = self._buckets[key] = _Bucket(
                 name, run, true_sizes, self._signature.shapes(sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from gaudi_compile.errors import ConfigError
 from gaudi_compile.fp8 import observers
 from gaudi_compile.fp8.measurements import current_rank
 from gaudi_compile.options import Options, check_size, check_sizes
-from gaudi_compile.runtime import warmed
+from gaudi_compile.runtime import owners
 from gaudi_compile.runtime.buckets import Ladder, batch_ladder, length_ladder
+from gaudi_compile.runtime.plan import MOST_BUCKETS
 
 _FIRST_STEPS = 4  # a cache's first sizes, and those around a window, may be Dynamo graphs apart
 
@@ -51,7 +53,7 @@ def warmup(
     requests = plan(
         options, model.config, batches, lengths, check_size("max_new_tokens", max_new_tokens)
     )
-    rank, weights = current_rank(), [local(weight) for weight in model.parameters()]
+    rank = current_rank()
     console = Console(stderr=True, markup=False, highlight=False, quiet=bool(rank and rank.rank))
     console.print(
         f"gaudi_compile: warming up batch sizes {list(batches)}, prompts in the buckets "
@@ -60,11 +62,16 @@ def warmup(
     )
     if options.release_weights:  # the first call changes the weights, and so its own graph
         requests.insert(0, Request(1, 2, False, 1))
-    warmed.mark(weights, is_warm=False)
+    _mark(model, is_warm=False)
     with observers.paused(), torch.random.fork_rng(devices=[]):
         for request in track(requests, "warm-up", console=console):
             _run(model, request, generate_kwargs)
-    warmed.mark(weights, is_warm=True)
+    _mark(model, is_warm=True)
+
+
+def _mark(model: Any, is_warm: bool) -> None:
+    for weight in model.parameters():
+        owners.of(local(weight)).is_warm = is_warm
 
 
 def plan(
@@ -86,14 +93,27 @@ def plan(
             for length in sorted(start for start in starts if is_padded < start < longest):
                 steps = top - low + new_tokens if length == low else min(new_tokens, _FIRST_STEPS)
                 requests.append(Request(batch, length, is_padded, min(steps, longest - length)))
+    _check_count(ladder, len(sizes), requests)
     return requests
+
+
+def _check_count(ladder: Ladder, batch_buckets: int, requests: Sequence[Request]) -> None:
+    """Programs past the limit would push out those that were built first."""
+    visited: set[int] = set()
+    for start, steps in {(request.length, request.new_tokens) for request in requests}:
+        bucket = start - 1
+        while bucket < start + steps - 1:
+            visited.add(bucket := ladder(bucket + 1))
+            if len(visited) * batch_buckets > MOST_BUCKETS:
+                raise ConfigError(
+                    f"these sizes need more than the {MOST_BUCKETS} programs that a graph keeps; "
+                    "use fewer, larger buckets"
+                )
 
 
 def _bottom(ladder: Ladder, top: int) -> int:
     """The shortest length in a bucket."""
-    return next(
-        length + 1 for length in range(top - 1, -1, -1) if not length or ladder(length) < top
-    )
+    return bisect.bisect_left(range(top), top, lo=1, key=ladder)
 
 
 def _run(model: Any, request: Request, settings: dict[str, Any]) -> None:

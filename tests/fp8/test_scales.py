@@ -1,11 +1,14 @@
 import pytest
 import torch
+from torch import fx
 
 from gaudi_compile.errors import ConfigError, GaudiCompileError
 from gaudi_compile.fp8 import scales
 from gaudi_compile.fp8.config import load_config
 from gaudi_compile.fp8.methods import SCALE_METHODS
 from gaudi_compile.fp8.tensor import Fp8Tensor
+from gaudi_compile.ir import Builder, Spec
+from gaudi_compile.passes.fp8.dynamic import dynamic_scale
 
 
 def config(method, **settings):
@@ -96,9 +99,15 @@ def test_cast_saturates_and_rounds_to_even():
     assert scales.saturating_cast(x, torch.tensor(2.0), 240).tolist() == [240, -240, 240, 16, 20]
 
 
-def test_dynamic_scale_traces():
-    x, settings = torch.tensor([[0.0, 0.0], [-130.0, 1.0], [30.0, 2.0]]), config("maxabs_pcs_pow2")
-    traced = torch.compile(scales.dynamic_scale, backend="eager", fullgraph=True)
-    assert traced(x, settings, "gaudi2").tolist() == [[1.0], [2.0], [0.25]]
-    per_tensor = config("maxabs_pow2", dynamic_quantization=True)
-    assert scales.dynamic_scale(x, per_tensor, "gaudi2").tolist() == 4.0
+def test_dynamic_scales():
+    def scale(settings):
+        graph = fx.Graph()
+        source = graph.placeholder("x")
+        source.meta["spec"] = Spec.of(x)
+        end = graph.output(None)
+        end.args = (dynamic_scale(Builder(end), source, settings, "gaudi2"),)
+        return fx.GraphModule({}, graph)(x).tolist()
+
+    x = torch.tensor([[0.0, 0.0], [-130.0, 1.0], [30.0, 2.0]])
+    assert scale(config("maxabs_pcs_pow2")) == [[scales.SMALLEST_SCALE], [2.0], [0.25]]
+    assert scale(config("maxabs_pow2", dynamic_quantization=True)) == 4.0

@@ -68,7 +68,7 @@ def test_output_follows_the_current_weights(device):
     model.model.layers[0].self_attn.k_proj.weight.data.mul_(-1)
     assert check_generation(model, inputs, 3)["programs"] == 0
     model.load_state_dict(one_layer(device, seed=2).state_dict(), assign=True)
-    assert check_generation(model, inputs, 3)["graphs"] == []  # programs went with the old weights
+    assert check_generation(model, inputs, 3)["programs"] == 0
 
 
 @opt_in

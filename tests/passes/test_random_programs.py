@@ -22,6 +22,13 @@ def written(x):
     return y
 
 
+def masked(x):
+    y = x.clone()
+    y[:, positions(x) % 3 == 0] = 0.5
+    y[positions(x).expand(x.shape[:2]) == 1] = -1
+    return y
+
+
 # Each maps [batch, length, 4] to [batch, another length, 4], and is continuous in its input.
 STEPS = {
     "softmax": lambda x: x.softmax(1),
@@ -62,6 +69,7 @@ STEPS = {
     "conv": lambda x: F.conv1d(x.mT, x.new_full((4, 4, 3), 0.1), padding=2).mT,
     "layer_norm": lambda x: F.layer_norm(x, [4], eps=0.1),
     "written": written,
+    "masked": masked,
 }
 
 

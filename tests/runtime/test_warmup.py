@@ -50,6 +50,23 @@ def test_the_plan_visits_a_window_and_stays_within_the_positions():
     assert max(request.length + request.new_tokens for request in requests) == 40
 
 
+def test_more_buckets_than_a_graph_keeps_are_refused_before_any_is_built():
+    config = zoo.tiny("llama", max_position_embeddings=2**24).config
+    assert plan(Options(bucket_size=128), config, [1], [128], 1023 * 128)
+    for options, batches in [(Options(bucket_size=1), [1]), (Options(bucket_size=128), [1, 2])]:
+        with pytest.raises(gaudi_compile.ConfigError, match="more than the 1024 programs"):
+            plan(options, config, batches, [128], 1023 * 128)
+
+
+@torch.no_grad()
+def test_dropping_a_program_is_not_silent(monkeypatch):
+    monkeypatch.setattr("gaudi_compile.runtime.plan.MOST_BUCKETS", 1)
+    function = gaudi_compile.compile(lambda x: x.sum(1), bucket_size=4)
+    function(torch.ones(2, 3, 1))
+    with pytest.warns(gaudi_compile.GaudiCompileWarning, match="the oldest is dropped"):
+        assert function(torch.ones(2, 5, 1)).tolist() == [[5], [5]]
+
+
 def test_bad_arguments_are_named():
     model = zoo.tiny("gpt2", n_layer=1)
     for other in (model, torch.compile(model, backend="eager")):
