@@ -40,7 +40,7 @@ _SMALL = {
     1: "n_shared_experts n_group topk_group mamba_n_groups n_groups",
     0: """num_kv_shared_layers num_nextn_predict_layers first_k_dense_replace num_dense_layers
         moe_layer_start_index""",
-    256: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
+    256: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab unpadded_vocab_size",
 }
 SMALL = {name: value for value, names in _SMALL.items() for name in names.split()}
 # A field whose default is None is usually derived from the others, but these are needed.
@@ -50,9 +50,21 @@ _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 
 _TWO = {"num_hidden_layers": 2}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, **_TWO, "attn_layer_indices": [1]},
+    "blt": {"num_hidden_layers": 1},
     "codegen": {"n_ctx": 64},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [4, 2, 2],
+            }
+        }
+    },
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 8},
@@ -61,8 +73,15 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {**_MAMBA, **_TWO, "layer_types": ["mamba", "attention"]},
     "jamba": {**_TWO, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {
+        **_TWO,
+        "layer_types": ["sliding_attention", "indexed_attention"],
+        "index_layers": None,
+        "kv_source_layers": None,
+    },
     "lfm2_moe": {**_TWO, "layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {**_TWO, "block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds_dim": [32, 32], "attn_layers": ["local"]},
     "xlstm": {"qk_dim_factor": 1.0},
@@ -76,7 +95,7 @@ def candidates(model_type: str) -> Iterator[dict[str, Any]]:
     """Settings to try in turn. Tracing is slow, so layers that repeat are left out at first."""
     default = AutoConfig.for_model(model_type)
     for fewest in (1, 2, 4):
-        yield {**_shrunk(default, fewest), **OVERRIDES.get(model_type, {})}
+        yield _shrunk(default, fewest) | OVERRIDES.get(model_type, {})
 
 
 def _shrunk(config: PreTrainedConfig, fewest_layers: int) -> dict[str, Any]:
@@ -93,7 +112,10 @@ def _shrunk(config: PreTrainedConfig, fewest_layers: int) -> dict[str, Any]:
         if isinstance(value, PreTrainedConfig):
             small[name] = _shrunk(value, fewest_layers)
             if value.model_type:
-                small[name]["model_type"] = value.model_type
+                small[name] |= {
+                    "model_type": value.model_type,
+                    **OVERRIDES.get(value.model_type, {}),
+                }
         elif name in _TOKENS:
             small[name] = _TOKENS[name]
         elif name in _DEPTHS and type(value) is int:

@@ -72,9 +72,10 @@ def release(
                 f"{copy} is not a copy of a parameter of shape {tuple(parameter.shape)} "
                 f"on {parameter.device}"
             )
-        inner = {"qdata": copy.qdata, "scale": copy.scale}
-        released: Any = ReleasedWeight.__tensor_unflatten__(
-            inner, copy.__tensor_flatten__()[1], parameter.shape, parameter.stride()
+        # A DTensor that wraps the parameter has copied its storage offset, so that stays too.
+        context = (copy.dtype, copy.block, copy.fp8_max, int(parameter.storage_offset()))
+        released: Any = ReleasedWeight.unchecked(
+            copy.qdata, copy.scale, context, parameter.shape, parameter.stride()
         )
         released.requires_grad_(parameter.requires_grad)
     attributes = {**vars(parameter), **vars(released)}

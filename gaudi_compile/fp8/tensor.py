@@ -20,7 +20,7 @@ from gaudi_compile.fp8.layout import Block, Grid
 from gaudi_compile.fp8.scales import FP8, FP8_MAX
 
 aten = torch.ops.aten
-_Context = tuple[torch.dtype, Block | None, float]
+_Context = tuple[torch.dtype, Block | None, float, int | None]
 _REPORTABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _CHUNK = 1 << 24  # values converted at a time
 
@@ -35,6 +35,7 @@ class Fp8Tensor(torch.Tensor):
     scale: torch.Tensor
     block: Block | None
     fp8_max: float
+    offset: int | None  # the storage offset to report, if not that of ``qdata``
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -48,7 +49,9 @@ class Fp8Tensor(torch.Tensor):
         block: Block | None = None,
     ) -> Self:
         layout.check(qdata, scale, block)
-        return cls.unchecked(qdata, scale, (dtype, block, fp8_max), qdata.shape, qdata.stride())
+        return cls.unchecked(
+            qdata, scale, (dtype, block, fp8_max, None), qdata.shape, qdata.stride()
+        )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` has done everything."""
@@ -63,15 +66,17 @@ class Fp8Tensor(torch.Tensor):
         stride: Sequence[int],
     ) -> Self:
         """The constructor without its checks, which are too slow for each step."""
-        dtype, block, fp8_max = context
+        dtype, block, fp8_max, offset = context
+        start = qdata.storage_offset() if offset is None else offset
         self: Any = torch.Tensor._make_wrapper_subclass(
-            cls, size, stride, qdata.storage_offset(), dtype=dtype, device=qdata.device
+            cls, size, stride, start, dtype=dtype, device=qdata.device
         )
         self.qdata, self.scale, self.block, self.fp8_max = qdata, scale, block, fp8_max
+        self.offset = offset
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], _Context]:
-        return ["qdata", "scale"], (self.dtype, self.block, self.fp8_max)
+        return ["qdata", "scale"], (self.dtype, self.block, self.fp8_max, self.offset)
 
     @classmethod
     def __tensor_unflatten__(

@@ -32,7 +32,7 @@ def add_arguments(plan: Fp8Plan, args: list[Any], is_decode: bool) -> None:
 
 def finish(plan: Fp8Plan, args: list[Any], tensors: list[Any], options: Options) -> None:
     for index, (scale, dtype, limit) in plan.caches.items():
-        data, context = tensors[index], (dtype, None, limit)
+        data, context = tensors[index], (dtype, None, limit, None)
         tensors[index] = Fp8Tensor.unchecked(data, scale, context, data.shape, data.stride())
     if plan.observed and options.quant_config:
         found = [(slot, tensors[index]) for index, slot in plan.observed.items()]

@@ -52,6 +52,12 @@ def test_a_transposed_weight_and_an_older_alias():
     assert torch.equal(alias, before)
 
 
+def test_a_shard_keeps_its_storage_offset():
+    weight = nn.Parameter(torch.randn(8, 4)[4:])
+    quantize_and_release(weight)
+    assert weight.storage_offset() == weight.detach().storage_offset() == 16
+
+
 def test_a_checkpoint_weight_can_be_released():
     data, scale = quantize_weight(torch.randn(4, 8), CONFIG, None)
     weight = nn.Parameter(Fp8Tensor(data, scale, torch.float32, fp8_max=448))
