@@ -20,6 +20,7 @@ from gaudi_compile.ir import Size, Spec, aten, is_op, shape
 from gaudi_compile.ir.nodes import is_pointwise
 from gaudi_compile.ir.spec import is_symbolic, tidy
 from gaudi_compile.passes.pad.axes import Axes
+from gaudi_compile.passes.pad.index_rules import put_shapes
 
 
 class Equalities:
@@ -115,7 +116,7 @@ def _meeting(node: Any) -> Iterator[tuple[Size, Size]]:
     if is_pointwise(node) or is_op(node, aten.expand):
         for sizes in shapes:
             yield from _aligned(shape(node), sizes)
-    elif is_op(node, aten.cat, aten.index_copy, aten.gather, aten.scatter):
+    elif is_op(node, aten.cat, aten.index_copy, aten.gather, aten.scatter, aten.scatter_add):
         axis = node.args[1] % max(1, len(shape(node)))
         for sizes in shapes:
             if len(sizes) == len(shape(node)):
@@ -123,6 +124,10 @@ def _meeting(node: Any) -> Iterator[tuple[Size, Size]]:
                 yield from (pair for index, pair in pairs if index != axis)
         if is_op(node, aten.index_copy) and shape(node.args[2]):
             yield shape(node.args[2])[0], shape(node.args[3])[axis]
+    elif is_op(node, aten.index_put):
+        yield from found[2] if (found := put_shapes(node)) else ()
+    elif is_op(node, aten.searchsorted):
+        yield from zip(shapes[0][:-1], shape(node), strict=False)
     elif is_op(node, aten.matmul):
         a, b = map(shape, node.args)
         yield a[-1], b[-2 if len(b) > 1 else 0]

@@ -29,6 +29,20 @@ def masked(x):
     return y
 
 
+def put(x):
+    rows, columns = torch.arange(x.shape[0], device=x.device)[:, None], -1 - positions(x)
+    y = x.index_put((rows, columns // 2), x, accumulate=True)
+    y[rows, columns[1:]] = x[:, 1:].sin()
+    y[..., 1::2] = x[..., :2]
+    return y
+
+
+def searched(x):
+    counts = (positions(x) // 2).expand(x.shape[:2]).contiguous()
+    wanted = torch.stack([counts[:, 1], counts[:, -1], counts[:, 0] - 1, counts[:, 0] + 2**62], 1)
+    return x + torch.searchsorted(counts, wanted, right=True)[:, None]
+
+
 # Each maps [batch, length, 4] to [batch, another length, 4], and is continuous in its input.
 STEPS = {
     "softmax": lambda x: x.softmax(1),
@@ -70,6 +84,10 @@ STEPS = {
     "layer_norm": lambda x: F.layer_norm(x, [4], eps=0.1),
     "written": written,
     "masked": masked,
+    "put": put,
+    "scatter": lambda x: x.scatter(1, positions(x)[1:, None].expand_as(x[:, 1:]), x[:, :-1]),
+    "scatter_add": lambda x: x.scatter_add(1, (positions(x) // 2)[:, None].expand_as(x), x),
+    "searchsorted": searched,
 }
 
 
@@ -127,3 +145,16 @@ def test_an_op_with_no_rule_runs_at_exact_sizes(device, poison, reason, function
     graph = check_function(function, randn(3, 6, 4, device=device))
     assert reasons(graph, "padding") == [f"there is no padding rule for {reason}"]
     assert not graph["bucketed"]
+
+
+@pytest.mark.parametrize("index", [4, 6, 8, -7, -9])
+def test_a_real_index_never_writes_to_the_padding_or_the_spare_entry(index):
+    def function(x, columns):
+        return x.index_put((torch.arange(3)[:, None], columns), x[:, :2])
+
+    x, columns = randn(3, 6, 4), torch.tensor([[0, index]] * 3)
+    if index == 4:
+        assert check_function(function, x, columns, bucket_size=4)["bucketed"]
+    else:
+        with torch.no_grad(), pytest.raises(IndexError):
+            gaudi_compile.compile(function, bucket_size=4)(x, columns)

@@ -71,6 +71,14 @@ def _slice(c: Context, node: Any, a: dict[str, Any]) -> Any:
     return x if (start, step, length) == (0, 1, x.shape[axis]) else c.fit(part, axis, length)
 
 
+@rule("slice_scatter")
+def _scatter_strided(c: Context, node: Any, a: dict[str, Any]) -> Any:
+    """Canonicalisation has made a ``cat`` of one with no stride."""
+    if c.is_padded(node, a["dim"]) or c.is_padded(a["src"], a["dim"]):
+        raise no_rule(node, "along a padded axis")
+    return c.run(node)
+
+
 @rule("cat")
 def _cat(c: Context, node: Any, a: dict[str, Any]) -> Any:
     parts, axis = a["tensors"], a["dim"]
