@@ -18,7 +18,7 @@ _DEPTHS = """num_hidden_layers n_layer n_layers num_layers decoder_layers encode
 _SMALL = {
     64: """hidden_size n_embd d_model n_embed emb_dim embedding_size embed_dim word_embed_proj_dim
         attention_hidden_size lru_width embedding_dim input_embedding_size output_embedding_size
-        out_hidden_size mamba_d_ssm""",
+        out_hidden_size mamba_d_ssm adapter_in_dim adapter_out_dim""",
     96: """intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff dim_ff
         ffn_hidden_size intermediate_size_mlp dense_intermediate_size d_ff
         prefix_dense_intermediate_size""",
@@ -69,6 +69,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 8},
     },
+    "dory": {"n_input_layers": 0, "n_output_layers": 0},
     "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 16},
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {**_MAMBA, **_TWO, "layer_types": ["mamba", "attention"]},

@@ -1,4 +1,4 @@
-"""The growth of a KV cache. The padding pass turns it into a write to a slab."""
+"""The growth of a KV cache. ``passes/slabs.py`` turns it into a write to a slab."""
 
 import torch
 from torch import Tensor

@@ -55,7 +55,8 @@ def place_in_slabs(graph: fx.Graph, returned: int) -> list[Group]:
             for index, view in enumerate(results[:returned])
             if view is node or (last_rows(view) and view.args[0] is node)
         }
-        if len(views) != 1:  # each result must be a tensor of its own
+        if len(views) != 1:  # it is stored in an input, or later passes have merged two caches
+            node.target, node.args = aten.cat.default, (list(filter(None, node.args)), 2)
             continue
         ((index, view),) = views.items()
         past, (batch, _, total, _) = node.args[0], shape(node)

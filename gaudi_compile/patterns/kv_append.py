@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from gaudi_compile.ir import Builder, aten, is_op, shape, spec
+from gaudi_compile.ir import Builder, aten, is_op, outputs, shape, spec
 from gaudi_compile.ops import gaudi
 from gaudi_compile.patterns.base import require
 
@@ -34,8 +34,10 @@ def match(node: Any) -> KvAppend | None:
     if not is_op(node, aten.cat) or len(shape(node)) != 4 or node.args[1] != 2:
         return None
     views = [node, *(user for user in node.users if last_rows(user))]
-    if not any(user.op == "output" for view in views for user in view.users):
+    returned = sum(result in views for result in outputs(node.graph))
+    if not returned:
         return None
+    require(returned == 1, "it is returned more than once, and each result needs its own storage")
     *pasts, new = node.args[0]
     require(len(pasts) <= 1, "it joins more than a past and a new part")
     past = pasts[0] if pasts else None

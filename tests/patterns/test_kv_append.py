@@ -33,3 +33,19 @@ def test_a_returned_cat_is_an_append(device, poison, function):
 def test_other_cats_are_left(device, poison, expected, function):
     graph = check_function(function, *inputs(device))
     assert (graph["rewrites"], reasons(graph, "kv_append")) == ({}, expected)
+
+
+def test_keys_that_are_also_the_values_get_a_tensor_each(device):
+    def function(new):
+        return [torch.cat([new.new_empty(0), new], 2) for _ in "kv"]
+
+    graph = check_function(function, inputs(device)[1])
+    assert "returned more than once" in reasons(graph, "kv_append")[0]
+
+
+def test_an_append_that_is_stored_in_an_input_stays_a_cat(device):
+    def function(new, store):
+        return store.copy_(torch.cat([new.new_empty(0), new], 2)).sum()
+
+    new = inputs(device)[1]
+    assert check_function(function, new, torch.zeros_like(new))["bucketed"]

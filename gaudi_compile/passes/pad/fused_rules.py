@@ -22,12 +22,6 @@ def _per_row(c: Context, node: Any, a: dict[str, Any]) -> Any:
     return c.run(node)
 
 
-@rule("kv_append", gaudi)
-def _append(c: Context, node: Any, a: dict[str, Any]) -> Any:
-    parts = [part for part in (a["past"], a["new"]) if part is not None]
-    return RULES[torch.ops.aten.cat](c, node, {"tensors": parts, "dim": 2})
-
-
 @rule("attention attention_peaks", gaudi)
 def _attention(c: Context, node: Any, a: dict[str, Any]) -> Any:
     """Padded keys are hidden, and finite too, since a weight of 0 does not cancel a NaN."""
