@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gaudi_compile.emulator import graphs
+
 _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ allgather_ _allgather_base_
 allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_
 reduce_scatter_tensor_coalesced_ alltoall_base_ scatter_ gather_ barrier"""
@@ -26,13 +28,17 @@ def register() -> None:
     with warnings.catch_warnings(action="ignore"):  # torch's own kernels are replaced on purpose
         for name in _COLLECTIVES.split():
             op = getattr(torch.ops.c10d, name).default
-            _libraries[-1].impl(name, functools.partial(_on_host, op), "PrivateUse1")
+            _libraries[-1].impl(name, functools.partial(_collective, op), "PrivateUse1")
 
 
 def _group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     # Libraries pick a card by this number, and each emulated process has only hpu:0.
     os.environ["LOCAL_RANK"] = "0"
     return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def _collective(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return graphs.run_collective(lambda: _on_host(op, *args, **kwargs))
 
 
 def _on_host(op: Any, *args: Any, **kwargs: Any) -> Any:

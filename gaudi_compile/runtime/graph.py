@@ -56,6 +56,8 @@ class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.options = module, options
         self.report = GraphReport(graph_break=tracing.graph_break(module))
+        # Read under Dynamo's lock: while another thread retraces the graph, its fakes say "meta".
+        self._devices = tracing.devices(module)
         self._floats = tracing.float_inputs(module)
         self._variants: dict[tuple[str, ...], _Variant] = {}
         self._needs_gradients = tracing.needs_gradients(module)
@@ -133,7 +135,7 @@ class CompiledGraph:
         return plan(args, values)
 
     def _capture(self, floats: tuple[str, ...], args: Sequence[Any]) -> _Variant:
-        self.target = target_for(tracing.devices(self.module), self.options)
+        self.target = target_for(self._devices, self.options)
         if self.report.graph_break:
             events.warn_once(
                 f"a graph break splits the code into fragments: {self.report.graph_break}",
@@ -145,12 +147,14 @@ class CompiledGraph:
             if len(self._variants) == MOST_PLANS:
                 raise Unsupported(f"a Python float in it has had more than {MOST_PLANS} values")
             with tracing.compiling():
+                if floats in self._variants:  # another thread was first
+                    return self._variants[floats]
                 literals = {i: float(text) for i, text in zip(self._floats, floats, strict=True)}
-                variant = _Variant(capture(self.module, args, literals))
+                self._variants[floats] = _Variant(capture(self.module, args, literals))
         except Unsupported:
             self._left_alone = not self._variants and not self.options.strict
             raise
-        return self._variants.setdefault(floats, variant)
+        return self._variants[floats]
 
     def _run_new_plan(self, variant: _Variant, args: Sequence[Any], values: list[int]) -> Any:
         if len(variant.plans) >= (MOST_PLANS if variant.can_be_padded else MOST_EXACT_PLANS):

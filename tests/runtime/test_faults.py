@@ -10,7 +10,9 @@ import torch
 from torch.fx.experimental import proxy_tensor
 
 import gaudi_compile
-from gaudi_compile.runtime import plan, program, slabs
+from gaudi_compile.compat import tracing
+from gaudi_compile.runtime import graph, plan, program, slabs
+from gaudi_compile.targets import target_for
 
 from helpers import (
     assert_close,
@@ -56,6 +58,24 @@ def test_a_warm_call_does_not_mind_that_another_thread_is_tracing(monkeypatch):
     assert_close(results, [x.sin()] * len(results))
 
 
+def test_a_first_call_does_not_mind_that_another_thread_is_inside_a_fake_op(monkeypatch):
+    """Meanwhile all fake tensors of the graph report the device "meta", to any thread."""
+    choose = graph.CompiledGraph._run_compiled
+
+    def during_an_op(self, args):
+        monkeypatch.setattr(graph, "target_for", lambda *a: (stop(), target_for(*a))[1])
+        mode.append(tracing.fake_mode(self.module.graph))
+        mode[0].in_kernel_invocation = True
+        return choose(self, args)
+
+    def stop():
+        mode[0].in_kernel_invocation = False
+
+    mode, x = [], randn(2, 5, 4)
+    monkeypatch.setattr(graph.CompiledGraph, "_run_compiled", during_an_op)
+    assert_close(gaudi_compile.compile(lambda x: x.sin())(x), x.sin())
+
+
 def test_a_request_that_is_interrupted_leaves_the_next_one_right(device, monkeypatch):
     stock, inputs = one_layer(device), batch([6, 3], device)
     model, expected = compiled(stock, bucket_size=8), generate(stock, inputs, 6)
@@ -77,7 +97,7 @@ def test_a_request_that_is_interrupted_leaves_the_next_one_right(device, monkeyp
             generate(model, inputs, 6)
         with gaudi_compile.record() as report:
             assert_same_generation(generate(model, inputs, 6), expected)
-        assert all(graph["bucketed"] for graph in report.to_dict()["reused_graphs"])
+        assert all(found["bucketed"] for found in report.to_dict()["reused_graphs"])
 
 
 @torch.no_grad()
