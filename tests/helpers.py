@@ -74,8 +74,8 @@ def assert_same_generation(ours, stock):
     assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
 
 
-def assert_close(ours, stock, tolerance=TOLERANCE):
-    torch.testing.assert_close(ours, stock, atol=tolerance, rtol=0)
+def assert_close(ours, stock, tolerance=TOLERANCE, equal_nan=False):
+    torch.testing.assert_close(ours, stock, atol=tolerance, rtol=0, equal_nan=equal_nan)
 
 
 def check_generation(model, inputs, steps, options=None, **settings):
@@ -87,13 +87,13 @@ def check_generation(model, inputs, steps, options=None, **settings):
     return report.to_dict()
 
 
-def check_function(function, *args, tolerance=1e-4, **options):
+def check_function(function, *args, tolerance=1e-4, equal_nan=False, **options):
     """Call with both; return the report of the one graph."""
     with torch.no_grad():
         stock = function(*args)
         with gaudi_compile.record() as report:
             ours = gaudi_compile.compile(function, **options)(*args)
-    assert_close(ours, stock, tolerance)
+    assert_close(ours, stock, tolerance, equal_nan)
     (graph,) = report.to_dict()["graphs"]
     return graph
 

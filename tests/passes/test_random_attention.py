@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from helpers import check_function, randn, reasons
@@ -58,6 +58,7 @@ def test_random_attention(device, poison, budget):
         st.sampled_from([1, 2, 4]),
         st.sampled_from([(1, 1, 6), (3, 5, 5), (1, 5, 5), (1, 3, 9)]),
     )
+    @example((False, ["fill", "product"], "none"), 1, (1, 3, 9))  # -inf * 0
     def run(spelling, kv_heads, sizes):
         (must_fuse, steps, last), (batch, queries, keys) = spelling, sizes
 
@@ -72,7 +73,9 @@ def test_random_attention(device, poison, budget):
         q = randn(batch, 4, queries, 8, device=device)
         k, v = (randn(batch, kv_heads, keys, 8, device=device) for _ in "kv")
         mask = (randn(batch, 1, queries, keys) > 0) | (torch.arange(keys) == 0)
-        graph = check_function(attention, q, k, v, mask.to(device), bucket_size=4)
+        # A near miss may give NaN in eager code too, and must then give it in the same places.
+        inputs = (q, k, v, mask.to(device))
+        graph = check_function(attention, *inputs, equal_nan=not must_fuse, bucket_size=4)
         is_fused = graph["rewrites"] == {"attention": 1}
         assert is_fused or (not must_fuse and reasons(graph, "attention"))
         assert graph["bucketed"]
