@@ -144,9 +144,8 @@ def test_the_page_in_chromium(cli, tmp_path):
         --disable-background-networking --disable-component-update --dump-dom"""
     command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
     command += ["--no-sandbox"] * (os.geteuid() == 0)
-    done = subprocess.run(
-        [*command, (tmp_path / "out/index.html").as_uri()], capture_output=True, text=True
-    )
+    command.append((tmp_path / "out/index.html").as_uri())
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     page = Page(done.stdout)
     assert {"svg", "rect", "table", "details"} <= page.tags, done.stderr
     assert not page.tags & {"script", "img"}

@@ -37,12 +37,22 @@ def output_of(done):
     return done.stdout
 
 
-@by_default_on("cpu")
-def test_two_ranks(device, request):
+def check_two_ranks(request):
     chosen = [f"--{name}={request.config.getoption(name)}" for name in ("device", "chip")]
     tests = Path(__file__).with_name("on_each_rank.py")
     done = torchrun("-m", "pytest", "-xq", "-p", "no:cacheprovider", tests, *chosen)
     assert output_of(done).count(" passed") == 2
+
+
+@by_default_on("cpu")
+def test_two_ranks(device, request):
+    check_two_ranks(request)
+
+
+@opt_in
+@pytest.mark.lazy
+def test_two_ranks_in_lazy_mode(request):
+    check_two_ranks(request)
 
 
 @opt_in
