@@ -18,7 +18,7 @@ _DEPTHS = """num_hidden_layers n_layer n_layers num_layers decoder_layers encode
 _SMALL = {
     64: """hidden_size n_embd d_model n_embed emb_dim embedding_size embed_dim word_embed_proj_dim
         attention_hidden_size lru_width embedding_dim input_embedding_size output_embedding_size
-        out_hidden_size mamba_d_ssm adapter_in_dim adapter_out_dim""",
+        out_hidden_size mamba_d_ssm adapter_in_dim adapter_input_size adapter_out_dim""",
     96: """intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_inner dff dim_ff
         ffn_hidden_size intermediate_size_mlp dense_intermediate_size d_ff
         prefix_dense_intermediate_size""",
@@ -29,7 +29,7 @@ _SMALL = {
         linear_num_value_heads swa_num_attention_heads linear_num_heads""",
     2: """num_key_value_heads num_kv_heads kv_n_heads num_experts_per_tok moe_topk moe_k moe_top_k
         top_k_experts linear_num_key_heads index_n_heads swa_num_key_value_heads
-        num_experts_per_token""",
+        num_experts_per_token index_num_heads""",
     16: """head_dim d_head dim_head kv_channels qk_nope_head_dim v_head_dim linear_key_head_dim
         linear_value_head_dim global_head_dim hidden_size_per_layer_input index_head_dim
         swa_head_dim linear_head_dim attention_head_dim""",
@@ -54,7 +54,6 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, **_TWO, "attn_layer_indices": [1]},
-    "blt": {"num_hidden_layers": 1},
     "codegen": {"n_ctx": 64},
     "cohere_compass_text": {
         "rope_parameters": {
