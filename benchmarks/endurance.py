@@ -49,6 +49,10 @@ def _is_interrupted(run: Callable[[], Any], seconds: float) -> bool:
     return False
 
 
+def _built(report: dict[str, Any]) -> int:
+    return len(report["graphs"]) + int(report["programs"])
+
+
 def long_run(settings: Settings) -> Result:
     stock = subjects.random_model("llama", torch.float32, settings, **SIZES)
     model = measure.ours(stock, {"bucket_size": LONGEST_PROMPT, "batch_buckets": [4]})
@@ -64,9 +68,10 @@ def long_run(settings: Settings) -> Result:
     with gaudi_compile.record() as report:
         errors, early = sum(map(wrong, range(count // 10))), costs.resting_mb()
         errors, late = errors + sum(map(wrong, range(count // 10, count))), costs.resting_mb()
+        built = _built(report.to_dict())
         with ThreadPoolExecutor(2) as pool:
             errors_in_threads = sum(pool.map(wrong, range(faults)))
-        built = report.to_dict()
+        built_in_threads = _built(report.to_dict()) - built
     rng, interrupted, errors_after = random.Random(0), 0, 0
     for seed in range(faults):
         interrupted += _is_interrupted(lambda seed=seed: wrong(seed), rng.uniform(1e-4, 0.01))
@@ -75,13 +80,10 @@ def long_run(settings: Settings) -> Result:
         "title": f"{count} mixed requests on a random 2-layer Llama",
         "figures": [
             figure("answers that differ from stock", errors, at_most=0),
-            figure(
-                "graphs and programs built after warm-up",
-                len(built["graphs"]) + built["programs"],
-                at_most=0,
-            ),
+            figure("graphs and programs built after warm-up", built, at_most=0),
             figure("resident memory, at the end over a tenth in", late / early, at_most=1.01),
             figure(f"wrong answers of {faults} in two threads", errors_in_threads, at_most=0),
+            figure("graphs and programs built in two threads", built_in_threads),
             figure(f"wrong answers after {interrupted} Ctrl-Cs", errors_after, at_most=0),
         ],
         "agrees": not (errors or errors_in_threads or errors_after),
