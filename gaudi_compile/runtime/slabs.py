@@ -75,7 +75,8 @@ class OpenSlabs:
 
     def _claim(self, pasts: list[Any]) -> list[Tensor] | None:
         tips: list[Any] = [_tips.pop(id(past), None) for past in pasts]
-        if None in tips:
+        # A tip outlives its view if a Ctrl-C lands in `_forget`, and the id is then reused.
+        if any(tip is None or tip() is not past for tip, past in zip(tips, pasts, strict=True)):
             return None
         offset, slabs = tips[0].offset, [tip.slab for tip in tips]
         batch, _, capacity, _ = slabs[0].shape

@@ -109,3 +109,14 @@ def test_a_step_that_failed_can_be_tried_again_on_the_same_cache(monkeypatch):
         patch.setattr(slabs.OpenSlabs, "close", lambda self: 1 / 0)
         model(ids[:, :1], past_key_values=cache)
     assert_close(model(ids[:, 6:], past_key_values=cache).logits, stock(ids).logits[:, 6:])
+
+
+def test_a_cache_at_the_address_of_a_dead_one_does_not_get_its_rows(monkeypatch):
+    """Python drops a Ctrl-C that lands in a weak reference's callback, and the callback with it."""
+    monkeypatch.setattr(slabs, "_tips", {})
+    monkeypatch.setattr(slabs, "_forget", lambda tip: None)
+    monkeypatch.setattr(slabs, "id", lambda view: 0, raising=False)
+    append = gaudi_compile.compile(lambda past, new: torch.cat([past, new], -2), bucket_size=16)
+    past, new = randn(3, 2, 5, 4), randn(3, 2, 1, 4)
+    other = append(past, new) + 1
+    assert_close(append(other, new), torch.cat([other, new], -2))
