@@ -28,6 +28,8 @@ from gaudi_compile.passes.functionalize import functionalize
 # Dynamo's guards have already checked what these assert.
 _CHECKED = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
 _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+# transformers wraps some functions in global modules, whose ops belong to the module that calls.
+_LIBRARY_GLOBAL = "G['__import_transformers_dot_"
 _PLAIN_INPUTS = (torch.Tensor, Parameter, tracing.FakeTensor, int)
 
 
@@ -182,6 +184,8 @@ def _stride_order(value: torch.Tensor) -> tuple[int, ...] | None:
 
 def _origin(node: fx.Node) -> Origin:
     stack = list(node.meta.get("nn_module_stack", {}).values())
+    if stack and stack[-1][0].startswith(_LIBRARY_GLOBAL):
+        stack.pop()
     path, kind = stack[-1] if stack else ("", "")
     kind = kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
     return _parse_origin(path, kind, node.meta.get("stack_trace") or "")

@@ -87,6 +87,12 @@ def test_no_weights_needs_only_the_config(cli, llama):
     assert Path("out/prefill/02-fuse.diff").stat().st_size
 
 
+def test_a_function_that_transformers_wraps_in_a_module_counts_in_its_layer(cli, llama):
+    cli("dump", llama, "--no-weights", "--out", "out")
+    text = Page(Path("out/index.html").read_text()).text
+    assert re.search(r"rms_norm rope model\.layers\.0 1 fused 2 fused 2 fused 2 fused", text)
+
+
 @pytest.mark.emulator
 def test_the_lowering_for_a_chip(cli, request):
     cli("dump", "blocks.py:clean", "--out", "out", "--target", request.config.getoption("chip"))
