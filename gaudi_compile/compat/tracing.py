@@ -105,8 +105,10 @@ def needs_gradients(module: fx.GraphModule) -> bool:
 
 
 def devices(module: fx.GraphModule) -> set[torch.device]:
+    """A fake tensor's ``device`` says "meta" while any thread runs an op in its mode."""
     values = (node.meta.get("example_value") for node in module.graph.nodes)
-    return {value.device for value in values if isinstance(value, torch.Tensor)}
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return {getattr(tensor, "fake_device", tensor.device) for tensor in tensors}
 
 
 @contextmanager

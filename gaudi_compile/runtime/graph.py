@@ -56,8 +56,6 @@ class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self.module, self.options = module, options
         self.report = GraphReport(graph_break=tracing.graph_break(module))
-        # Read under Dynamo's lock: while another thread retraces the graph, its fakes say "meta".
-        self._devices = tracing.devices(module)
         self._floats = tracing.float_inputs(module)
         self._variants: dict[tuple[str, ...], _Variant] = {}
         self._needs_gradients = tracing.needs_gradients(module)
@@ -135,7 +133,7 @@ class CompiledGraph:
         return plan(args, values)
 
     def _capture(self, floats: tuple[str, ...], args: Sequence[Any]) -> _Variant:
-        self.target = target_for(self._devices, self.options)
+        self.target = target_for(tracing.devices(self.module), self.options)
         if self.report.graph_break:
             events.warn_once(
                 f"a graph break splits the code into fragments: {self.report.graph_break}",
