@@ -1,8 +1,9 @@
-"""Installs the hooks. Each acts only on code compiled with this backend."""
+"""Installs the hooks. None changes how another backend compiles."""
 
 from __future__ import annotations
 
 from gaudi_compile.compat import (
+    device_guard,
     dynamic_axes,
     early_options,
     frames,
@@ -17,6 +18,7 @@ _CONSEQUENCES = {
     generate: "torch.compile(model).generate() is not compiled; use model.compile() instead",
     early_options: "a bad option is only found at the first call",
     transformers_compile: "transformers may replace this backend with hpu_backend",
+    device_guard: "the process may crash if its first compile is not on the main thread",
 }
 
 

@@ -22,6 +22,7 @@ from helpers import (
     generate,
     one_layer,
     randn,
+    run_python,
 )
 
 
@@ -38,6 +39,22 @@ def test_two_threads_generate_on_one_model_while_it_compiles():
         sys.setswitchinterval(interval)
     for ours, inputs in zip(results, requests, strict=True):
         assert_same_generation(ours, generate(stock, inputs, 12))
+
+
+def test_the_thread_that_compiled_first_may_end():
+    printed = run_python(
+        """
+        import threading, torch, gaudi_compile
+
+        gaudi_compile.switches.generate_cpu_code = False
+        x = torch.zeros(2, 5)
+        first = threading.Thread(target=gaudi_compile.compile(lambda x: x.sin()), args=[x])
+        first.start()
+        first.join()
+        print(gaudi_compile.compile(lambda x: x.cos())(x).sum().item())
+        """
+    )
+    assert float(printed) == 10
 
 
 def test_a_warm_call_does_not_mind_that_another_thread_is_tracing(monkeypatch):
