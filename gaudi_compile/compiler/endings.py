@@ -8,6 +8,7 @@ an int becomes a symbol if the function only compares it. Any other is part of t
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +42,7 @@ from gaudi_compile.targets.base import attempt
 IDS, NOISE, SCORES = LoopSlab("ids"), LoopSlab("noise"), LoopSlab("scores")
 STATUS_COLUMNS = 3  # the token, whether the row goes on, and whether its probabilities were NaN
 MOST_TRACES = 64  # that are kept for one kind of ending
+MOST_FAILURES = 4  # in a row, after which a kind is not traced again
 _SLABS = (LOGITS, IDS, STATUS, NOISE)
 
 Setting = int | float | Tensor
@@ -132,8 +134,15 @@ def _slab(index: int) -> LoopSlab:
     return _SLABS[index] if index < len(_SLABS) else LoopSlab(f"setting{index}")
 
 
-# For each kind: its traces, or why it has none.
-_traces = CACHES.add("endings", dict[tuple[object, ...], list[TracedEnding] | str]())
+@dataclass
+class _Traces:
+    """Of one kind of ending. A trace may fail only at some sizes, such as an n-gram's own."""
+
+    good: list[TracedEnding] = field(default_factory=list)
+    failed: dict[tuple[int, int], str] = field(default_factory=dict)  # since the last good one
+
+
+_traces = CACHES.add("endings", defaultdict[tuple[object, ...], _Traces](_Traces))
 
 
 def traced_ending(ending: Ending, logits: Spec, length: int, target: Target) -> TracedEnding:
@@ -144,19 +153,23 @@ def traced_ending(ending: Ending, logits: Spec, length: int, target: Target) -> 
     forms = [x.dtype if isinstance(x, Tensor) else type(x) for x in ending.settings]
     key = (ending.kind, ending.keeps_scores, tuple(forms), vocabulary, logits.dtype, target)
     with tracing.compiling():
-        known = _traces.setdefault(key, [])
-        if isinstance(known, str):
-            raise StockStep(known)
-        for traced in known:
+        good, failed = _traces[key].good, _traces[key].failed
+        for traced in good:
             if traced.holds_for(ending.settings, batch, length):
                 return traced
-        try:
-            traced = _trace(ending, logits, length, target)
-        except Unsupported as reason:
-            _traces[key] = f"a logits processor or a stopping criterion cannot be traced: {reason}"
-            raise StockStep(str(_traces[key])) from None
-        known[:] = [traced, *known[: MOST_TRACES - 1]]
-        return traced
+        if (batch, length) not in failed and len(failed) < MOST_FAILURES:
+            try:
+                good[:] = [_trace(ending, logits, length, target), *good[: MOST_TRACES - 1]]
+            except Unsupported as reason:
+                failed[batch, length] = str(reason)
+            else:
+                failed.clear()
+                return good[0]
+        why = failed.get((batch, length)) or min(failed.values())
+        raise StockStep(
+            f"a logits processor or a stopping criterion cannot be traced: {why}",
+            is_lasting=len(failed) == MOST_FAILURES,
+        )
 
 
 class _Attempt:

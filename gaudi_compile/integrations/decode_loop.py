@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from transformers.generation import BaseStreamer
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by model
+_POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_POSITION_OFFSET = 4  # some models start to count their positions at 2
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
@@ -165,9 +168,11 @@ class DecodeLoop:
         check = self._full_check(steps, outputs) if self._has_callback and not is_last else None
         status: list[list[int]] = []
         columns: list[list[int]] = []
+        safe_steps = self._safe_steps()
         try:
             while not self._is_done:
-                while len(pending) <= steps.lead and not is_last and (call := steps.next_call()):
+                lead = steps.lead if len(columns) < safe_steps else 0
+                while len(pending) <= lead and not is_last and (call := steps.next_call()):
                     if check and not check():
                         break
                     pending.append(steps.launch(call))
@@ -188,6 +193,14 @@ class DecodeLoop:
             self._unfinished = torch.tensor(status[1], device=self._ids.device)
             self._grow_kwargs(outputs, len(columns))
 
+    def _safe_steps(self) -> float:
+        """How many more steps may be taken on trial. One too many could index past a table."""
+        mask = self._kwargs.get(self._names[1])
+        position = max(self._ids.shape[1], 0 if mask is None else mask.shape[-1])
+        config = self._model.config.get_text_config(decoder=True)
+        limits = (getattr(config, name, None) or 0 for name in _POSITION_LIMITS)
+        return min((n for n in limits if n > 0), default=math.inf) - position - _POSITION_OFFSET
+
     def _accept(self, step: Step, batch: int) -> list[list[int]]:
         """Gives the columns of the step's status."""
         tokens, unfinished, is_faulty = map(list, zip(*step.read()[:batch], strict=True))
@@ -206,7 +219,8 @@ class DecodeLoop:
         )
         inputs = model.prepare_inputs_for_generation(self._ids, next_sequence_length=1, **kwargs)
         call = functools.partial(self._call_model, inputs)
-        return lambda: not hooks_run_by(model) and steps.guards_pass(call)
+        is_same_choice = self._choice.watch()
+        return lambda: is_same_choice() and not hooks_run_by(model) and steps.guards_pass(call)
 
     def _result(self) -> object:
         from transformers import generation

@@ -43,12 +43,12 @@ class _Served:
 
     target: Target
     request: Request
+    max_length: int | None
     spares: dict[Spec, Tensor] = field(default_factory=dict)  # for reordering beams
 
 
 # By the call's own copy of the settings.
 _served = CACHES.add("requests", WeakIdKeyDictionary())
-_sampled = CACHES.add("sampled requests", WeakIdKeyDictionary())
 
 
 def install() -> None:
@@ -82,7 +82,6 @@ def _hook_library() -> None:
     def sample_in_one_program(model: Any, /, *args: Any, **kwargs: Any) -> object:
         if (given := compiled_options(model)) is not None:
             arguments = inspect.signature(sample).bind(model, *args, **kwargs).arguments
-            _sampled[arguments["generation_config"]] = True
             try:
                 loop = _loop_for(model, arguments, Options.parse(**given))
             except StockStep as reason:
@@ -143,12 +142,13 @@ def _find_request(target: Target) -> Request | None:
     settings = frame.f_locals.get("generation_config") if frame else None
     if frame is None or settings is None:
         return None
-    if settings not in _served:
-        _served[settings] = _Served(target, _request_of(frame.f_locals))
+    # An encoder runs before `generate` has worked out the length.
+    if settings not in _served or _served[settings].max_length != settings.max_length:
+        _served[settings] = _Served(target, _request_of(frame.f_locals), settings.max_length)
         if settings.do_sample and aten.multinomial.default in target.safe_ops:
             _redirect_sampling()
-        if settings not in _sampled:
-            events.stock_loop_ran(_why_not_sampled(frame.f_locals))
+        if reason := _why_not_sampled(frame.f_locals):
+            events.stock_loop_ran(reason)
     return _served[settings].request
 
 
@@ -170,13 +170,17 @@ def _shows_cache_to_a_hook(module: torch.nn.Module) -> bool:
     return any(each.name in CACHE_NAMES or each.kind is each.VAR_KEYWORD for each in taken)
 
 
-def _why_not_sampled(names: dict[str, Any]) -> str:
+def _why_not_sampled(names: dict[str, Any]) -> str | None:
+    from transformers import GenerationMixin
+
     mode = names["generation_config"].get_generation_mode(names.get("assistant_model")).value
     if mode not in ("greedy_search", "sample"):
         return f"{mode.replace('_', ' ')} chooses its tokens on the host"
     if compiled_options(names["self"]) is None:
         return "only a part of the model is compiled"
-    return "the model or the caller has a decoding function of its own"
+    if names.get("custom_generate") or type(names["self"])._sample is not GenerationMixin._sample:
+        return "the model or the caller has a decoding function of its own"
+    return None
 
 
 @functools.cache

@@ -73,6 +73,12 @@ class TokenChoice:
         ids = torch.empty((), device="cpu").expand(1, length)
         return any([limit(ids, None) for limit in self._limits])
 
+    def watch(self) -> Callable[[], bool]:
+        """Gives a function that says whether the rules' attributes are still what they are now."""
+        rules = [*self._processors, *self._criteria]
+        twins = list(map(copy.copy, rules))  # which keep the values alive, and so their ids
+        return lambda: _attributes(rules) == _attributes(twins)
+
     def choose(
         self, logits: Tensor, ids: Tensor, unfinished: Tensor, draw: Draw
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -92,7 +98,7 @@ class TokenChoice:
         """``choose``, as a function of the rules' numbers and tensors."""
         rules = [*self._processors, *self._criteria]
         slots = [(at, name) for at, rule in enumerate(rules) for name in _settings_of(rule)]
-        settings: list[Setting] = [vars(rules[at])[name] for at, name in slots]
+        settings: list[Setting] = [_plain(vars(rules[at])[name]) for at, name in slots]
 
         def function(
             logits: Tensor, ids: Tensor, status: Tensor, noise: Tensor, *given: Tensor
@@ -122,7 +128,11 @@ class TokenChoice:
 
 
 def _settings_of(rule: Rule) -> Iterator[str]:
-    return (name for name, x in vars(rule).items() if type(x) in (int, float, Tensor))
+    return (name for name, x in vars(rule).items() if type(_plain(x)) in (int, float, Tensor))
+
+
+def _plain(setting: Setting) -> Setting:
+    return float(setting) if isinstance(setting, float) else setting  # NumPy has a subclass
 
 
 def _kind(rule: Rule) -> Hashable:

@@ -264,9 +264,7 @@ class SteadySteps:
         self._inputs[self._sizes].copy_(
             torch.tensor(sizes, dtype=torch.int64, device="cpu"), non_blocking=True
         )
-        take_back_draws = driver.checkpoint() if NOISE in slabs else _nothing
-        if NOISE in slabs:
-            driver.draw(slabs[NOISE][:batch])
+        take_back_draws = driver.draw(slabs[NOISE][:batch]) if NOISE in slabs else _nothing
         self._runner.launch(call, self._inputs)
         events.loop_stepped(is_checked=not number or self._has_checked)
         read, scores, logits = driver.fetch(slabs[STATUS]), None, None

@@ -21,18 +21,24 @@ class Driver:
         """For a run that returns nothing, and will be given the same tensors each time."""
         return run
 
-    def draw(self, noise: Tensor) -> None:
-        """These are the very draws of ``torch.multinomial``, so a seed gives the stock tokens."""
+    def draw(self, noise: Tensor) -> Callable[[], None]:
+        """These are the very draws of ``torch.multinomial``, so a seed gives the stock tokens.
+
+        The function takes them back, unless another thread has drawn since.
+        """
+        before = torch.get_rng_state()
         noise.exponential_()
+        after = torch.get_rng_state()
+
+        def take_back() -> None:
+            if torch.equal(after, torch.get_rng_state()):
+                torch.set_rng_state(before)
+
+        return take_back
 
     def as_exponential(self, noise: Tensor) -> Tensor:
         """Traced into the step."""
         return noise
-
-    def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that takes back all later draws."""
-        state = torch.get_rng_state()
-        return lambda: torch.set_rng_state(state)
 
     def fetch(self, status: Tensor) -> Callable[[], list[list[int]]]:
         """Start to copy a matrix to the host. The function waits for that and nothing later."""

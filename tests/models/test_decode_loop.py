@@ -3,13 +3,22 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
-from transformers import DynamicCache, TextIteratorStreamer
+from transformers import (
+    BartConfig,
+    BartForConditionalGeneration,
+    DynamicCache,
+    TemperatureLogitsWarper,
+    TextIteratorStreamer,
+)
 
 import gaudi_compile
 from gaudi_compile import emulator
 from gaudi_compile.compiler.program import Program
+from gaudi_compile.options import Options
+from gaudi_compile.targets import target_for
 from gaudi_compile.targets.launcher import Launcher
 
 import zoo
@@ -68,7 +77,7 @@ def test_published_settings_give_the_stock_tokens_and_new_numbers_compile_nothin
     fast = compiled(model, bucket_size=32)
     loop = check(model, fast, inputs, 12, **PUBLISHED)["decode_loop"]
     assert loop == {"steps": 11, "checked_steps": 2, "stock_loop": []}  # one at the minimum length
-    others = {"temperature": 1.0, "top_p": 0.5, "repetition_penalty": 2.0, "min_new_tokens": 7}
+    others = {"temperature": 1.0, "top_p": np.float64(0.5), "repetition_penalty": 2.0, "min_new_tokens": 7}
     report = check(model, fast, batch([4, 6, 6, 2]), 12, seed=5, **PUBLISHED | others)
     assert (report["programs"], report["graphs"], report["decode_loop"]["steps"]) == (0, [], 11)
 
@@ -113,6 +122,37 @@ def test_a_step_past_the_end_leaves_no_trace_in_a_window_or_the_random_state(mod
     more = {"input_ids": first.sequences, "attention_mask": torch.ones_like(first.sequences)}
     ours = generate(fast, more, 3, past_key_values=cache_of(first))
     assert_same_generation(ours, generate(model, more, 3))
+
+
+@opt_in
+@on_a_card
+def test_no_step_runs_ahead_past_the_last_learned_position(mode):
+    model, inputs = zoo.tiny("gpt2", n_layer=1, n_positions=16).to("hpu"), batch([13], "hpu")
+    check(model, compiled(model), inputs, 20, eos_token_id=stop_token(model, inputs, 3))
+
+
+def test_a_draw_is_taken_back_unless_another_has_followed_it(device):
+    driver = target_for({torch.device(device)}, Options()).driver()
+    first, second, third = torch.empty(3, 64, device=device)
+    driver.draw(first)()
+    take_back = driver.draw(second)
+    driver.draw(third)
+    take_back()
+    assert first.tolist() == second.tolist()
+    driver.draw(first)
+    assert first.tolist() not in (second.tolist(), third.tolist())
+
+
+@opt_in
+def test_an_encoder_decoder_takes_the_loop_after_a_size_that_cannot_be_traced():
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.5}
+    model = BartForConditionalGeneration(BartConfig(vocab_size=zoo.VOCAB_SIZE, **sizes)).eval()
+    fast, inputs = compiled(model), batch([5, 3], side="right")
+    for settings, expected in (({}, (7, 0)), ({"no_repeat_ngram_size": 3}, (5, 1))):
+        ours, report, _ = recorded(fast, inputs, 8, min_new_tokens=8, **settings)
+        assert_same_generation(ours, generate(model, inputs, 8, min_new_tokens=8, **settings))
+        loop = report["decode_loop"]
+        assert (loop["steps"], len(loop["stock_loop"])) == expected
 
 
 @on_a_card
@@ -190,6 +230,17 @@ def test_a_streamer_of_the_callers_may_change_the_model(device, change):
     assert_same_results(ours, recorded(stock, inputs, 10, streamer=theirs)[0])
     assert mine.tokens == theirs.tokens
     assert report["decode_loop"] == {"steps": 9, "checked_steps": 9, "stock_loop": []}
+
+
+@opt_in
+def test_a_streamer_of_the_callers_may_change_a_processor():
+    def run(model):
+        warper = TemperatureLogitsWarper(1.0)
+        streamer = Meddler(warper, lambda warper: setattr(warper, "temperature", 0.5))
+        return recorded(model, batch([5]), 10, streamer=streamer, logits_processor=[warper])[0]
+
+    model = one_layer()
+    assert_same_results(run(compiled(model)), run(model))
 
 
 def test_what_the_loop_cannot_take_runs_as_stock_and_the_report_says_why():

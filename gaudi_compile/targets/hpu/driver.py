@@ -19,21 +19,21 @@ class HpuDriver(Driver):
     def __init__(self) -> None:
         self._hpu = importlib.import_module("habana_frameworks.torch.hpu")
 
-    def draw(self, noise: Tensor) -> None:
+    def draw(self, noise: Tensor) -> Callable[[], None]:
+        """The card's generator lives on the host, so reading its state waits for nothing."""
+        before = self._hpu.get_rng_state()
         noise.uniform_()
+        after = self._hpu.get_rng_state()
+
+        def take_back() -> None:
+            chip.synchronize()  # a queued draw may not have taken its seed yet
+            if torch.equal(after, before) or torch.equal(after, self._hpu.get_rng_state()):
+                self._hpu.set_rng_state(before)
+
+        return take_back
 
     def as_exponential(self, noise: Tensor) -> Tensor:
         return safe_ops.from_uniform(noise)
-
-    def checkpoint(self) -> Callable[[], None]:
-        """The card's generator lives on the host, so this waits for nothing."""
-        state = self._hpu.get_rng_state()
-
-        def rewind() -> None:
-            chip.synchronize()  # a queued draw may not have taken its seed yet
-            self._hpu.set_rng_state(state)
-
-        return rewind
 
     def fetch(self, status: Tensor) -> Callable[[], list[list[int]]]:
         chip.flush()
