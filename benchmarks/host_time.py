@@ -97,7 +97,7 @@ def _on_a_simulated_card(settings: Settings, is_lazy: bool, step_seconds: float)
         return [whole - first for whole, first in zip(*readings, strict=True)]
 
     for name, subject in _contenders(model).items():
-        _request(subject, ids, new)
+        decoding(subject, lambda *_: ())  # which compiles
         turns = [
             decoding(
                 subject,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import os
 import re
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -120,7 +122,23 @@ class SizeGuards:
             if not env.simplify(guard.expr).free_symbols <= known:
                 raise LookupError(f"the guard {guard.expr}")
         text = env.produce_guards_expression(numbers, guards=guards, ignore_static=False)  # type: ignore[arg-type]
-        self._env, self._code = env, compile(text or "True", "<guards>", "eval")
+        self._env, self._text = env, text or "True"
+        self._tests: dict[tuple[int, ...], Callable[[Sequence[int]], bool]] = {}
+        self._count = len(numbers)
 
     def __call__(self, values: Sequence[int]) -> bool:
-        return self._env.evaluate_guards_expression(self._code, values)  # type: ignore[arg-type]
+        return self.of_shared(tuple(range(self._count)))(values)
+
+    def of_shared(self, places: tuple[int, ...]) -> Callable[[Sequence[int]], bool]:
+        """The test for a shorter list of values, in which ``places`` finds each of the numbers.
+
+        All layers have the same guards, so most then repeat another and are left out.
+        """
+        if places not in self._tests:
+            text = re.sub(r"'t(\d+)'", lambda found: f"'t{places[int(found[1])]}'", self._text)
+            whole = ast.parse(f"{text} and True", mode="eval").body
+            assert isinstance(whole, ast.BoolOp)
+            clauses = dict.fromkeys(f"({ast.unparse(clause)})" for clause in whole.values)
+            code: Any = compile(" and ".join(clauses), "<guards>", "eval")
+            self._tests[places] = functools.partial(self._env.evaluate_guards_expression, code)
+        return self._tests[places]

@@ -25,10 +25,6 @@ from gaudi_compile.ir.symbols import to_size
 from gaudi_compile.quant.roles import QuantizedPast
 
 _DEPTH = 5  # as deep as a layer's entry in a cache within a cache
-# For each frame, by the paths that move.
-_guards = CACHES.add(
-    "size guards", weakref.WeakKeyDictionary[TracedFrame, dict[frozenset[str], SizeGuards]]()
-)
 
 
 @dataclass(frozen=True)
@@ -118,42 +114,28 @@ class Carried:
             if isinstance(role, Argument | QuantizedPast)
         }
         self.entry_arguments, before = set(returned), seen.before
-        paths = {name: _path(name, before) for name in frame.inputs}
-        counters = {
-            paths[name]: to_size(n) for name, n in frame.inputs.items() if not isinstance(n, Tensor)
-        }
-        motions = self._learn(plan, seen, after, returned, counters)
+        known = _read_inputs(frame, before)
+        motions = self._learn(plan, seen, after, returned, known.counters)
         if growing and isinstance(mask := before[growing].value, Tensor):
             rows, columns = mask.shape
             motions[growing] = _Motion([rows, columns + 1, columns + 1, 1], [0, 1, 1, 0])
-        _refuse_other_effects(frame, paths, before, motions)
+        guarded = known.guarded(frame, before, motions)
 
         given = dict(zip(frame.arguments, seen.args, strict=True))
-        traced: list[Number] = []
-        moving: list[Number] = []
-        self._lines: list[tuple[int, int]] = []  # a value at the next step, and its change
-        for name, fake in frame.inputs.items():
-            numbers, path = _traced_numbers(fake), paths[name]
+        lines: list[tuple[int, int]] = []  # a value at the next step, and its change
+        for name, path in guarded.inputs:
             if path in motions:
-                moving += numbers
-                self._lines += zip(motions[path].start, motions[path].change, strict=True)
-            elif (path or name in given) and not all(type(n) is int for n in numbers):
-                self._lines += [
-                    (n, 0) for n in _numbers(before[path].value if path else given[name])
-                ]
+                lines += zip(motions[path].start, motions[path].change, strict=True)
             else:
-                continue
-            traced += numbers
-        known, key = _guards.setdefault(frame, {}), frozenset(motions)
-        if key not in known:
-            try:
-                known[key] = SizeGuards(frame.env, traced, moving)
-            except LookupError as guard:
-                raise StockStep(f"{guard} tests a size that the loop cannot see") from None
-        self._guards = known[key]
-        lines = {to_size(n): line for n, line in zip(traced, self._lines, strict=True)}
+                lines += [(n, 0) for n in _numbers(before[path].value if path else given[name])]
+        places: dict[tuple[int, int], int] = {}
+        self._holds = guarded.guards.of_shared(
+            tuple(places.setdefault(line, len(places)) for line in lines)
+        )
+        self._lines = list(places)
+        by_size = dict(zip(guarded.sizes, lines, strict=True))
         pairs = zip(plan.calling.symbols, seen.symbol_values, strict=True)
-        self._symbols = [lines.get(symbol, (value, 0)) for symbol, value in pairs]
+        self._symbols = [by_size.get(symbol, (value, 0)) for symbol, value in pairs]
 
     def _learn(
         self,
@@ -194,7 +176,7 @@ class Carried:
 
     def symbol_values(self, step: int) -> list[int] | None:
         """At a later step, counted from 1. ``None`` if Dynamo's graph does not hold there."""
-        if not self._guards([start + (step - 1) * change for start, change in self._lines]):
+        if not self._holds([start + (step - 1) * change for start, change in self._lines]):
             return None
         return [start + (step - 1) * change for start, change in self._symbols]
 
@@ -204,6 +186,59 @@ class Carried:
             setattr(holder, name, results[at])
         for holder, name, first in self._counters:
             setattr(holder, name, first + step)
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    """The inputs whose sizes Dynamo's guards may test, by name and path, and those sizes."""
+
+    inputs: Sequence[tuple[str, str | None]]
+    sizes: Sequence[Size]
+    guards: SizeGuards
+
+
+class _Inputs:
+    """Where a frame's inputs are among the arguments. Every request would find the same."""
+
+    def __init__(self, frame: TracedFrame, places: Mapping[str, Place]) -> None:
+        self.held = set(places)
+        self._paths = paths = {name: _path(name, places) for name in frame.inputs}
+        self.counters = {
+            paths[name]: to_size(n) for name, n in frame.inputs.items() if not isinstance(n, Tensor)
+        }
+        self._guarded: dict[frozenset[str], _Guarded] = {}  # by the paths that move
+
+    def guarded(
+        self, frame: TracedFrame, places: Mapping[str, Place], motions: Mapping[str, _Motion]
+    ) -> _Guarded:
+        if known := self._guarded.get(frozenset(motions)):
+            return known
+        _refuse_other_effects(frame, self._paths, places, motions)
+        inputs: list[tuple[str, str | None]] = []
+        traced: list[Number] = []
+        moving: list[Number] = []
+        for name, fake in frame.inputs.items():
+            numbers, path = _traced_numbers(fake), self._paths[name]
+            is_given = path or name in frame.arguments
+            if path in motions or (is_given and not all(type(n) is int for n in numbers)):
+                inputs.append((name, path))
+                traced += numbers
+                moving += numbers * (path in motions)
+        try:
+            guards = SizeGuards(frame.env, traced, moving)
+        except LookupError as guard:
+            raise StockStep(f"{guard} tests a size that the loop cannot see") from None
+        found = _Guarded(inputs, list(map(to_size, traced)), guards)
+        return self._guarded.setdefault(frozenset(motions), found)
+
+
+_inputs = CACHES.add("size guards", weakref.WeakKeyDictionary[TracedFrame, _Inputs]())
+
+
+def _read_inputs(frame: TracedFrame, places: Mapping[str, Place]) -> _Inputs:
+    if frame not in _inputs or _inputs[frame].held != places.keys():
+        _inputs[frame] = _Inputs(frame, places)
+    return _inputs[frame]
 
 
 def _refuse_other_effects(

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import autocast
 from gaudi_compile.compiler.buckets import length_ladder
 from gaudi_compile.compiler.endings import IDS, NOISE, SCORES, Ending, Setting, traced_ending
@@ -29,7 +31,9 @@ from gaudi_compile.runtime import requests
 from gaudi_compile.runtime.carried import Carried, Seen, places_in
 from gaudi_compile.runtime.requests import Request
 from gaudi_compile.runtime.runner import Call, PlanRunner
-from gaudi_compile.targets.launcher import Access, Lease
+from gaudi_compile.targets.launcher import Access, Lease, SameInputs
+
+_steady_plans = CACHES.add("steady plans", weakref.WeakSet[Plan]())
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,9 @@ class SteadySteps:
 
     def _prepare(self, runner: PlanRunner, args: Sequence[object], values: Sequence[int]) -> Call:
         start, setting = self._start, runner.setting
-        _refuse_odd_plan(runner.plan)
+        if runner.plan not in _steady_plans:
+            _refuse_odd_plan(runner.plan)
+            _steady_plans.add(runner.plan)
         if not setting.frame or not setting.frame.is_all_that_runs(SteadySteps.check.__code__):
             raise StockStep("uncompiled code runs around the model's graph")
         given = {
@@ -159,9 +165,9 @@ class SteadySteps:
                 [(-1 - at, like) for at, like in likes.items()]
             )
         slabs = {at: lease.slab for at, lease in zip(likes, self._leases, strict=True)}
-        self._inputs = [
+        self._inputs: list[Tensor] = SameInputs(
             slabs[at] if at in slabs else given[at] for at in range(self._sizes + 1 + len(own))
-        ]
+        )
         self._slabs: dict[Role, Tensor] = dict(
             zip(own, self._inputs[self._sizes + 1 :], strict=True)
         )
@@ -224,7 +230,7 @@ class SteadySteps:
             requests.stating(replace(self._request, take_call=compare)),
         ):
             call_model()
-        self._has_checked = True
+        self._has_checked, self._inputs = True, list(self._inputs)  # no guard sees `.data =`
         return found == [True]
 
     def next_call(self) -> Call | None:

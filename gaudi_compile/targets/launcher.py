@@ -29,6 +29,12 @@ class Access(enum.Enum):
     UPDATED = enum.auto()  # as READ, and the program writes to it
 
 
+class SameInputs(list[Tensor]):
+    """Inputs that are passed again and again, with no tensor replaced or repointed in between."""
+
+    ids: tuple[int, ...] = ()  # a launcher's note of those that stay in place
+
+
 @dataclass(eq=False)
 class Lease:
     """One cache's hold on a slab."""

@@ -77,7 +77,12 @@ def test_published_settings_give_the_stock_tokens_and_new_numbers_compile_nothin
     fast = compiled(model, bucket_size=32)
     loop = check(model, fast, inputs, 12, **PUBLISHED)["decode_loop"]
     assert loop == {"steps": 11, "checked_steps": 2, "stock_loop": []}  # one at the minimum length
-    others = {"temperature": 1.0, "top_p": np.float64(0.5), "repetition_penalty": 2.0, "min_new_tokens": 7}
+    others = {
+        "temperature": 1.0,
+        "top_p": np.float64(0.5),
+        "repetition_penalty": 2.0,
+        "min_new_tokens": 7,
+    }
     report = check(model, fast, batch([4, 6, 6, 2]), 12, seed=5, **PUBLISHED | others)
     assert (report["programs"], report["graphs"], report["decode_loop"]["steps"]) == (0, [], 11)
 

@@ -27,7 +27,7 @@ from gaudi_compile.ir.nodes import is_mutation, is_random, specs
 from gaudi_compile.options import Options
 from gaudi_compile.report import events
 from gaudi_compile.targets.hpu import chip, pool
-from gaudi_compile.targets.launcher import Access, Launcher, Lease, Run
+from gaudi_compile.targets.launcher import Access, Launcher, Lease, Run, SameInputs
 
 _LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 MOST_HOST_VALUES = 4  # each needs a capture; a program that sees more runs uncaptured
@@ -179,7 +179,10 @@ class Replayed:
         self._access = " ".join(kind.name for kind in access)
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        ids = tuple([id(inputs[position]) for position in self._fixed])
+        known = inputs.ids if isinstance(inputs, SameInputs) else ()
+        ids = known or tuple([id(inputs[position]) for position in self._fixed])
+        if isinstance(inputs, SameInputs):
+            inputs.ids = ids
         numbers = repr([inputs[position].item() for position in self._numbers])
         if numbers not in self._seen:
             if len(self._seen) == MOST_HOST_VALUES:
@@ -189,7 +192,7 @@ class Replayed:
         key = (self.program, self._access, ids, numbers)
         with _lock:
             capture = _captures.get(key)
-            if capture is None or capture.is_stale(inputs):
+            if capture is None or (not known and capture.is_stale(inputs)):
                 _drop(key)
                 capture = self._capture(key, inputs)  # which also runs it
             else:
