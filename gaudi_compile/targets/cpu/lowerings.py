@@ -90,8 +90,18 @@ def _rope(call: Rope[Tensor]) -> Tensor:
     return (x * cos + turned * sin).flatten(-2).contiguous()
 
 
+def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
+    """Two plain reductions are several times as fast as Inductor's one that carries an index."""
+    if dim not in (-1, x.ndim - 1) or not x.ndim or not _served(x) or x.shape[-1] >= 2**31:
+        return None
+    is_peak = (x == x.amax(-1, keepdim=True)) | x.isnan()
+    places = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)
+    return torch.where(is_peak, places, x.shape[-1]).amin(-1, keepdim=keepdim).long()
+
+
 LOWERINGS: Lowerings = {
     **PLAIN_LOWERINGS,
+    aten.argmax.default: _argmax,
     aten.linear.default: _linear,
     Projections.op: Projections.taking(_projections),
     Fp8Projections.op: Fp8Projections.taking(_fp8_projections),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gaudi_compile.compat.generated_code import Generated, with_kernels_called_by
 from gaudi_compile.targets.driver import Driver, SizedRun
+from gaudi_compile.targets.launcher import SameInputs
 
 # A tape keeps every layer's temporaries. Where ops return more than this, Python's time is small.
 MOST_BYTES = 64 << 20
@@ -47,20 +48,25 @@ class GeneratedKernel:
         return self._generated(list(inputs))
 
 
+def _addresses(tensors: list[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))  # which `.data =` can change
+
+
 class _Taped:
     def __init__(self, run: SizedRun) -> None:
         self._run = run
         self._tape: int | None = None  # 0 if the run cannot be taped
+        self._inputs: list[Tensor] = []
         self._addresses: list[int] = []
 
     def __call__(self, inputs: list[Tensor], symbol_values: Sequence[int]) -> list[Tensor]:
-        addresses = list(map(Tensor.data_ptr, inputs))  # which `.data =` can change
-        if self._tape and addresses == self._addresses:
+        is_same = inputs is self._inputs and isinstance(inputs, SameInputs)
+        if self._tape and (is_same or _addresses(inputs) == self._addresses):
             torch.ops.gaudi_cpu.replay(self._tape)
             return []
         if self._tape is not None:
             return self._run(inputs, symbol_values)
-        self._tape, self._addresses = 0, addresses
+        self._tape, self._inputs, self._addresses = 0, inputs, _addresses(inputs)
         _recording.is_on = _recording.is_whole = True
         torch.ops.gaudi_cpu.record(MOST_BYTES)
         try:

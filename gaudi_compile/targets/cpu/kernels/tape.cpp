@@ -2,6 +2,7 @@
 //
 // gaudi_cpu::call runs one of Inductor's kernels as an op, so that it is recorded like any other.
 // A replay calls each op on the recorded tensors, and copies its results over the recorded ones.
+// The weights push the tape out of the processor's caches, so a replay reads as little as it can.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
@@ -15,9 +16,32 @@ constexpr size_t kMostPointers = 127;  // the arguments that C guarantees a func
 template <size_t>
 using Pointer = void*;
 
+// One of Inductor's kernels and its arguments.
+struct Generated {
+  int64_t address = 0;
+  c10::SmallVector<void*, 8> pointers;
+
+  Generated() = default;
+  Generated(int64_t address, at::TensorList tensors) : address(address) {
+    TORCH_CHECK(tensors.size() <= kMostPointers, "call: too many tensors");
+    for (const Tensor& tensor : tensors) pointers.push_back(tensor.data_ptr());
+  }
+
+  // The kernel ignores the pointers beyond its own, as C's calling conventions allow.
+  template <size_t... I>
+  void call(std::index_sequence<I...>) const {
+    reinterpret_cast<void (*)(Pointer<I>...)>(address)(I < pointers.size() ? pointers[I] : 0 ...);
+  }
+  void operator()() const {
+    if (pointers.size() <= 16) return call(std::make_index_sequence<16>{});
+    call(std::make_index_sequence<kMostPointers>{});
+  }
+};
+
 struct Entry {
   c10::OperatorHandle op;
   torch::jit::Stack arguments, results;
+  Generated generated;  // if the op is gaudi_cpu::call
 };
 using Tape = std::vector<Entry>;
 
@@ -26,20 +50,16 @@ thread_local int64_t room = 0;  // in bytes, for results; negative once the tape
 thread_local int depth = 0;  // only the outermost ops are recorded
 thread_local at::CallbackHandle observer = 0;
 
-// The kernel ignores the pointers beyond its own, as C's calling conventions allow.
 void call(int64_t address, at::TensorList tensors) {
-  TORCH_CHECK(tensors.size() <= kMostPointers, "call: too many tensors");
-  void* pointers[kMostPointers] = {};
-  for (size_t i = 0; i < tensors.size(); ++i) pointers[i] = tensors[i].data_ptr();
-  [&]<size_t... I>(std::index_sequence<I...>) {
-    reinterpret_cast<void (*)(Pointer<I>...)>(address)(pointers[I]...);
-  }(std::make_index_sequence<kMostPointers>{});
+  const Generated generated(address, tensors);
+  if (depth == 1 && !recording.empty()) recording.back().generated = generated;
+  generated();
 }
 
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& f) {
   if (depth++ == 0 && room >= 0) {
     const auto op = c10::Dispatcher::singleton().findOp(*f.operator_name());
-    recording.push_back({*op, torch::jit::Stack(f.inputs().begin(), f.inputs().end()), {}});
+    recording.push_back({*op, torch::jit::Stack(f.inputs().begin(), f.inputs().end()), {}, {}});
   }
   return nullptr;
 }
@@ -79,6 +99,10 @@ void replay(int64_t tape) {
   c10::InferenceMode no_bookkeeping;
   torch::jit::Stack stack;
   for (const Entry& entry : *reinterpret_cast<const Tape*>(tape)) {
+    if (entry.generated.address) {
+      entry.generated();
+      continue;
+    }
     stack = entry.arguments;
     entry.op.callBoxed(stack);
     for (size_t i = 0; i < entry.results.size(); ++i) {
