@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import gaudi_compile
 from gaudi_compile.targets.cpu import kernels
 from gaudi_compile.targets.cpu.kernels import build
 
@@ -323,6 +324,18 @@ def test_opcheck(op: str) -> None:
 def test_bad_arguments(op: str, change: dict[str, Any], message: str) -> None:
     with pytest.raises(RuntimeError, match=message):
         getattr(ops, op)(**valid_arguments(op) | change)
+
+
+def test_argmax_takes_the_first_of_equal_values_and_nan_before_all() -> None:
+    def choose(x: Tensor) -> list[Tensor]:
+        return [x.argmax(-1), x.bfloat16().argmax(1, keepdim=True), x.argmax(0)]
+
+    x = torch.randn(5, 100)
+    x[0, [7, 60]], x[1, [3, 40, 90]], x[2], x[3] = 9.0, torch.tensor([INF, NAN, NAN]), -INF, 0.0
+    with torch.no_grad():
+        ours = gaudi_compile.compile(choose)(x)
+    assert ours[0][:4].tolist() == [7, 40, 0, 0]
+    torch.testing.assert_close(ours, choose(x), atol=0, rtol=0)
 
 
 @opt_in
