@@ -23,6 +23,7 @@ from gaudi_compile.ir.results import Output, Value
 from gaudi_compile.ir.roles import Argument
 from gaudi_compile.ir.symbols import to_size
 from gaudi_compile.quant.roles import QuantizedPast
+from gaudi_compile.quant.tensor import Fp8Tensor
 
 _DEPTH = 5  # as deep as a layer's entry in a cache within a cache
 
@@ -30,7 +31,7 @@ _DEPTH = 5  # as deep as a layer's entry in a cache within a cache
 @dataclass(frozen=True)
 class Place:
     holder: object
-    name: str  # empty for an item of a list
+    name: str  # empty for an item of a list, or a part of a tensor
     value: object
 
 
@@ -40,6 +41,9 @@ def places_in(arguments: Mapping[str, object]) -> dict[str, Place]:
     def walk(path: str, place: Place, depth: int) -> Iterator[tuple[str, Place]]:
         yield path, place
         value = place.value
+        if isinstance(value, Fp8Tensor):  # Dynamo guards the tensors within it too
+            yield f"{path}.qdata", Place(value, "", value.qdata)
+            yield f"{path}.scale", Place(value, "", value.scale)
         if not depth or isinstance(value, Tensor | torch.nn.Module | type):
             return
         if isinstance(value, list | tuple):
@@ -79,6 +83,11 @@ class _Motion:
 
     start: Sequence[int]
     change: Sequence[int]
+
+    @classmethod
+    def of_entry(cls, old: object, new: object) -> _Motion:
+        growth = _numbers(new)[2] - _numbers(old)[2]
+        return cls(_numbers(new), [0, 0, growth, 0, 0, 0, 0, 0])
 
 
 @dataclass(frozen=True)
@@ -163,8 +172,9 @@ class Carried:
             is_counter = path in counters and counters[path] + 1 in counted
             if place.name and at is not None and new is seen.results[at]:
                 self._entries.append((place.holder, place.name, at))
-                growth = _numbers(new)[2] - _numbers(old)[2]
-                motions[path] = _Motion(_numbers(new), [0, 0, growth, 0, 0, 0, 0, 0])
+                motions[path] = _Motion.of_entry(old, new)
+            elif isinstance(place.holder, Fp8Tensor) and new is place.holder.qdata:
+                motions[path] = _Motion.of_entry(old, new)  # it is stored with its holder
             elif place.name and is_counter and isinstance(old, int) and new == old + 1:
                 self._counters.append((place.holder, place.name, old + 1))
                 motions[path] = _Motion([old + 1], [1])

@@ -13,7 +13,17 @@ from gaudi_compile.quant.tensor import Fp8Tensor
 
 import instruments
 import zoo
-from helpers import assert_close, batch, compiled, generate, randn, sample
+from helpers import (
+    assert_close,
+    assert_same_generation,
+    batch,
+    compiled,
+    generate,
+    one_layer,
+    opt_in,
+    randn,
+    sample,
+)
 
 PER_CHANNEL = "act_maxabs_pow2_weights_pcs_maxabs_pow2"
 
@@ -234,6 +244,7 @@ def test_a_model_measures_quantizes_and_generates(family, config, device):
     assert prefill["fp8_kv"] == decode["fp8_kv"] == 4
     assert prefill.get("fp8_moe", 0) == zoo.BLOCKS[family].moe
     assert not report.to_dict()["failed_self_checks"]
+    assert report.to_dict()["decode_loop"]["steps"] == 5
     keys = ours.past_key_values.layers[1].keys
     assert isinstance(keys, Fp8Tensor) and keys.shape[2] == 18 and keys.dtype == torch.float32
 
@@ -257,6 +268,23 @@ def test_a_model_measures_quantizes_and_generates(family, config, device):
     assert typical(ours, stock) < 1.25 * cost_of_fp8
 
 
+@opt_in
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("method", ["unit_scale", "act_maxabs_pcs_pow2_weight_maxabs_pts_pow2_hw"])
+def test_the_decode_loop_leaves_an_fp8_cache_as_the_stock_loop_does(family, method, config, device):
+    model, inputs = one_layer(device, family), batch([11, 9], device)
+    settings = config("QUANTIZE", scale_method=method, dynamic_quantization="pcs" in method)
+    results = []
+    for is_on in (False, True):
+        fast = compiled(model, quant_config=settings, bucket_size=16, decode_loop=is_on)
+        with gaudi_compile.record() as report:
+            results.append(generate(fast, inputs, 12))
+    assert report.to_dict()["decode_loop"]["steps"] == 11
+    assert_same_generation(*results)
+    stock, ours = (result.past_key_values.layers[0].keys for result in results)
+    assert type(ours) is type(stock) and ours.tolist() == stock.tolist()
+
+
 @pytest.mark.parametrize("requantize", sample([False, True], emulator=[False]))
 def test_a_block_fp8_checkpoint_runs(requantize, write_fp8_checkpoint, tmp_path, config, device):
     source = zoo.tiny("deepseek_v3", num_hidden_layers=1)
@@ -276,6 +304,7 @@ def test_a_block_fp8_checkpoint_runs(requantize, write_fp8_checkpoint, tmp_path,
         assert graph["rewrites"]["fp8_moe"] == 1
         assert graph["rewrites"].get("fp8_kv", 0) == 2 * requantize
     assert not report.to_dict()["warnings"]
+    assert report.to_dict()["decode_loop"]["steps"] == 2
     assert isinstance(model.model.layers[0].self_attn.o_proj.weight, Fp8Tensor)
     # Gaudi's block-wise MoE kernel works in bf16.
     assert error(ours.logits[0], stock) < (0.3 if requantize else 1e-4 if device == "cpu" else 0.02)
