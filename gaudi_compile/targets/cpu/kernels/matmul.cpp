@@ -15,6 +15,7 @@ constexpr int kPanel = kPanelVectors * kLanes;
 static_assert(kColumnBlock % kPanel == 0);
 
 constexpr int64_t kPrefetchBytes = 1024;  // least lead of the prefetches, per weight stream
+constexpr int64_t kNearBytes = 256;       // on AMD, a longer lead slows one pass over dense rows
 constexpr int64_t kSweepBytes = 8192;     // least of a transposed weight read between stores
 constexpr int64_t kPackDepth = 768;       // most of k in a packed block, which should stay in L2
 
@@ -126,7 +127,8 @@ __attribute__((noinline)) void dot_tile(const Rows& r, const T* w, int64_t ld, i
 template <int MaxRows, int N, class T>
 void stream_dots(const Rows& r, int64_t m, const T* w, int64_t n, int64_t k, int64_t ld) {
   const int64_t gap = n / N, bytes = k * sizeof(T), passes = ceil_div(m, MaxRows);
-  const int64_t lead = ceil_div(kPrefetchBytes, bytes) * ld * sizeof(T);
+  const bool is_near = passes == 1 && ld == k && is_amd();
+  const int64_t lead = is_near ? kNearBytes : ceil_div(kPrefetchBytes, bytes) * ld * sizeof(T);
   const int64_t step = ceil_div(kCacheLine, passes), share = bytes / passes;
   for (int64_t j = 0; j < gap; ++j) {
     Lookahead ahead{reinterpret_cast<uintptr_t>(w + j * ld) + lead, step};

@@ -52,6 +52,12 @@ constexpr int64_t size_of(Dtype dtype) {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+#ifdef __x86_64__
+inline bool is_amd() { return __builtin_cpu_is("amd"); }
+#else
+inline bool is_amd() { return false; }
+#endif
+
 // Loads and stores
 
 template <class V>
@@ -110,7 +116,7 @@ INLINE Vec load(const TinyFp8* p) {
 // AMD's cores multiply subnormals at full speed, unless they are set to read them as zero.
 inline bool multiplies_subnormals() {
   constexpr unsigned kDenormalsAreZero = 0x40;
-  return __builtin_cpu_is("amd") && !(_mm_getcsr() & kDenormalsAreZero);
+  return is_amd() && !(_mm_getcsr() & kDenormalsAreZero);
 }
 #endif
 
