@@ -52,8 +52,19 @@ def _plain(name: str) -> str:
 
 
 def _is_restored(variable: Any, effects: Any) -> bool:
-    """Whether the frame leaves each attribute that it sets at the constant that it had before."""
+    """Whether the frame puts back each constant attribute, or each item of a dict, that it sets.
+
+    Tensor parallelism does the latter: it swaps a module's shards in for the length of a call.
+    """
+    from torch._dynamo.variables import ConstDictVariable
+
     stored = effects.store_attr_mutations.get(variable, {})
+    if isinstance(variable, ConstDictVariable) and not stored:
+        old, new = variable.original_items.items(), variable.items.items()
+        return len(old) == len(new) and all(
+            key.vt is old_key and not variable.is_new_item(old_value, value)
+            for (old_key, old_value), (key, value) in zip(old, new, strict=True)
+        )
     state = getattr(getattr(variable, "value", None), "__dict__", {})
     return (
         bool(stored)

@@ -271,6 +271,21 @@ def test_what_the_loop_cannot_take_runs_as_stock_and_the_report_says_why():
         assert "each call of the model changes" in why()
 
 
+@opt_in
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_a_dict_that_a_step_changes_needs_the_stock_loop_unless_it_is_put_back(is_put_back):
+    def swap(module, args):
+        old, module.notes["last"] = module.notes["last"], args[0] + 1
+        if is_put_back:
+            module.notes["last"] = old
+
+    model = one_layer()
+    model.model.norm.notes = {"last": torch.zeros(1)}
+    model.model.norm.register_forward_pre_hook(swap)
+    loop = check(model, compiled(model), batch([5, 3]), 4)["decode_loop"]
+    assert (loop["steps"] == 3) == (not loop["stock_loop"]) == is_put_back
+
+
 def test_an_uncompiled_model_keeps_the_stock_loop():
     model = one_layer()
     compiled(model)

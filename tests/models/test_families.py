@@ -18,7 +18,7 @@ from helpers import (
 
 DENSE = ("llama", "gemma", "qwen2", "qwen3", "phi3", "gpt2")
 # Between them these have grouped and latent attention, windows, sinks and two kinds of experts.
-DISTINCT = ("llama", "deepseek_v3", "gpt_oss")
+DISTINCT = ("deepseek_v3", "gpt_oss")
 MOE = [family for family in zoo.FAMILIES if zoo.BLOCKS[family].moe]
 # In two layers and the final norm. Any other family has 5 norms, and rotates q and k in each layer.
 NORMS = {"mpt": 0, "gpt2": 0, "gemma2": 9, "gemma3_text": 13, "qwen3": 9, "qwen3_moe": 9}

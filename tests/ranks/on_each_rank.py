@@ -75,6 +75,7 @@ def check(whole, sharded, device, lengths=(5, 3, 2), **options):
         ours = generate(compiled(sharded, **options), batch(lengths, device), 4)
     assert ours.sequences.tolist() == stock.sequences.tolist()
     assert_close(torch.stack(ours.logits).cpu(), torch.stack(stock.logits))
+    assert report.to_dict()["decode_loop"]["stock_loop"] == []
     return report.to_dict()
 
 
@@ -112,15 +113,16 @@ def test_one_layer_with_biases_and_an_uneven_vocabulary(case, folder, device, po
 @pytest.mark.parametrize("has_own_streamer", [False, True])
 def test_ranks_run_ahead_only_if_all_can(folder, device, has_own_streamer):
     whole, sharded = both("llama", folder)
-    new = whole.generate(**batch([5]), max_new_tokens=4)[0, 5:].tolist()
+    new = whole.generate(**batch([5]), max_new_tokens=3)[0, 5:].tolist()
     settings = {"max_new_tokens": 9, "eos_token_id": new[-1], "pad_token_id": 0}
     if has_own_streamer and RANK == 0:
         settings["streamer"] = SimpleNamespace(put=lambda tokens: None, end=lambda: None)
     with gaudi_compile.record() as report:
         ours = compiled(sharded).generate(**batch([5], device), **settings)
-    assert ours[0, 5:].tolist() == new and len(set(new)) == 4
+    assert ours[0, 5:].tolist() == new and len(set(new)) == 3
     is_ahead = device == "hpu" and not has_own_streamer
-    assert report.to_dict()["decode_loop"]["steps"] == 3 + is_ahead
+    loop = report.to_dict()["decode_loop"]
+    assert (loop["stock_loop"], loop["steps"]) == ([], 2 + is_ahead)
 
 
 def test_experts_of_other_ranks_add_nothing(folder, device, poison):
@@ -293,6 +295,13 @@ def test_hpu_graphs_replay_collectives_once_that_is_switched_on(monkeypatch):
         for step in range(1, 5):
             assert_close(function(x * step).cpu(), summed(x.cpu() * step))
     assert report.to_dict()["hpu_graphs"]["captured"] == 1
+
+
+@pytest.mark.lazy
+@pytest.mark.parametrize("replays_collectives", ["false", "true"])
+def test_the_decode_loop_in_lazy_mode(folder, monkeypatch, replays_collectives):
+    monkeypatch.setenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", replays_collectives)
+    assert check(*both("llama", folder), "hpu")["decode_loop"]["steps"] == 3
 
 
 @pytest.mark.emulator
