@@ -27,7 +27,7 @@ from gaudi_compile.passes.capture import odd_input, origin_of
 from gaudi_compile.passes.write_back import is_cache
 from gaudi_compile.report import GraphReport, Refusal, events
 from gaudi_compile.report.notes import GraphNotes
-from gaudi_compile.runtime import fallback, retraces
+from gaudi_compile.runtime import fallback, requests, retraces
 from gaudi_compile.runtime.runner import PlanRunner, Setting
 from gaudi_compile.runtime.tool import PlanCall, Tool
 from gaudi_compile.targets import Target, target_for
@@ -138,6 +138,9 @@ class CompiledGraph:
         return self._find_target(tracing.devices(self.module), self.options)
 
     def __call__(self, *args: object) -> Sequence[object]:
+        if arrive := requests.on_arrival.get():
+            unwrapped = self._shards.unwrap(args) if self._shards else args
+            arrive(self._existing_runner(unwrapped), unwrapped)
         events.graph_ran(self.report)
         if self._may_be_shared:
             self._find_peers(args)
@@ -175,8 +178,17 @@ class CompiledGraph:
             self._left_alone = run
         return run
 
-    def _run_compiled(self, args: Sequence[Any]) -> Sequence[object]:
-        floats = tuple([repr(args[index].item()) for index in self._floats])
+    def _float_values(self, args: Sequence[Any]) -> tuple[str, ...]:
+        return tuple([repr(args[index].item()) for index in self._floats])
+
+    def _existing_runner(self, args: Sequence[object]) -> PlanRunner | None:
+        if not (version := self._versions.get(self._float_values(args))):
+            return None
+        values = version.symbol_values(args)
+        return next((runner for runner, _ in version.plans if runner.holds_for(values)), None)
+
+    def _run_compiled(self, args: Sequence[object]) -> Sequence[object]:
+        floats = self._float_values(args)
         version = self._versions.get(floats) or self._capture(floats, args)
         if version.writes and version.writes_to_an_alias(args):
             reason = "it writes to a tensor that shares its storage with another"

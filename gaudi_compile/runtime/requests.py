@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from gaudi_compile.targets import Target
 
@@ -31,6 +31,11 @@ _UNKNOWN = Request()
 # In a warm-up: a request goes on past its stop token, and may be made to take the stock loop.
 is_rehearsal = ContextVar("is_rehearsal", default=False)
 rehearses_stock_loop = ContextVar("rehearses_stock_loop", default=False)
+# While the decode loop only tests the guards: a graph that is reached tells it which plan would
+# run, if any, and on what. It raises, so nothing is compiled or run and other ranks never know.
+on_arrival: ContextVar[Callable[[PlanRunner | None, Sequence[object]], NoReturn] | None] = (
+    ContextVar("on_arrival", default=None)
+)
 
 
 def current(target: Target) -> Request:

@@ -11,6 +11,7 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -216,20 +217,21 @@ class SteadySteps:
         assert self.last is not None
         bound, found = self.last.call.tensors, []
 
-        def compare(runner: PlanRunner, args: Sequence[object], _: Sequence[int]) -> None:
+        def compare(runner: PlanRunner | None, args: Sequence[object]) -> NoReturn:
             if runner is self._runner:
-                pairs = enumerate(zip(runner.tensors(args), bound, strict=False))
+                pairs = enumerate(zip(self._runner.tensors(args), bound, strict=False))
                 changed = {
                     at for at, (new, old) in pairs if new is not old and isinstance(new, Tensor)
                 }
                 found.append(changed <= self._varying)
             raise _Arrived
 
-        with (
-            contextlib.suppress(_Arrived),
-            requests.stating(replace(self._request, take_call=compare)),
-        ):
-            call_model()
+        token = requests.on_arrival.set(compare)
+        try:
+            with contextlib.suppress(_Arrived):
+                call_model()
+        finally:
+            requests.on_arrival.reset(token)
         self._has_checked, self._inputs = True, list(self._inputs)  # no guard sees `.data =`
         return found == [True]
 

@@ -110,19 +110,25 @@ def test_one_layer_with_biases_and_an_uneven_vocabulary(case, folder, device, po
 
 
 @opt_in
-@pytest.mark.parametrize("has_own_streamer", [False, True])
-def test_ranks_run_ahead_only_if_all_can(folder, device, has_own_streamer):
+@pytest.mark.parametrize("on_rank_0", ["nothing", "streamer", "stopping_criteria"])
+def test_ranks_run_ahead_only_if_all_can(folder, device, on_rank_0):
     whole, sharded = both("llama", folder)
     new = whole.generate(**batch([5]), max_new_tokens=3)[0, 5:].tolist()
     settings = {"max_new_tokens": 9, "eos_token_id": new[-1], "pad_token_id": 0}
-    if has_own_streamer and RANK == 0:
-        settings["streamer"] = SimpleNamespace(put=lambda tokens: None, end=lambda: None)
+    own = {
+        "streamer": SimpleNamespace(put=lambda tokens: None, end=lambda: None),
+        "stopping_criteria": [lambda ids, scores: torch.zeros_like(ids[:, 0], dtype=torch.bool)],
+    }
+    if on_rank_0 in own and RANK == 0:
+        settings[on_rank_0] = own[on_rank_0]
+    is_stock = "stopping_criteria" in settings
     with gaudi_compile.record() as report:
         ours = compiled(sharded).generate(**batch([5], device), **settings)
     assert ours[0, 5:].tolist() == new and len(set(new)) == 3
-    is_ahead = device == "hpu" and not has_own_streamer
+    is_ahead = device == "hpu" and on_rank_0 == "nothing"
     loop = report.to_dict()["decode_loop"]
-    assert (loop["stock_loop"], loop["steps"]) == ([], 2 + is_ahead)
+    assert (len(loop["stock_loop"]), loop["steps"]) == ((1, 0) if is_stock else (0, 2 + is_ahead))
+    check_sum(gaudi_compile.compile(summed))  # the ranks still count their calls alike
 
 
 def test_experts_of_other_ranks_add_nothing(folder, device, poison):
@@ -301,7 +307,8 @@ def test_hpu_graphs_replay_collectives_once_that_is_switched_on(monkeypatch):
 @pytest.mark.parametrize("replays_collectives", ["false", "true"])
 def test_the_decode_loop_in_lazy_mode(folder, monkeypatch, replays_collectives):
     monkeypatch.setenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", replays_collectives)
-    assert check(*both("llama", folder), "hpu")["decode_loop"]["steps"] == 3
+    report = check(*both("llama", folder), "hpu", hpu_graphs=replays_collectives == "true")
+    assert report["decode_loop"]["steps"] == 3
 
 
 @pytest.mark.emulator
