@@ -13,6 +13,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "check_size",
     "destroy",
     "has_shape_function",
     "parse_schema",
@@ -23,6 +24,11 @@ __all__ = [
 def schema_of(op: object) -> FunctionSchema:
     assert isinstance(op, OpOverload), f"{op} has no schema"
     return op._schema
+
+
+def check_size(holds: bool) -> None:
+    """Raises unless a fact about sizes holds. A trace with symbolic sizes takes it as known."""
+    torch._check(holds)
 
 
 def destroy(library: torch.library.Library) -> None:

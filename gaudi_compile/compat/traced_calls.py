@@ -6,7 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from gaudi_compile.compat.frames import tracing_for_us
+
+Function = Callable[..., object]
 
 
 def prepare_first_argument(
@@ -45,3 +49,34 @@ def leave_out(is_wanted: Callable[[object], bool]) -> None:
         return call(self, tx, args, kwargs)
 
     UserFunctionVariable.call_function = call_unless_left_out  # type: ignore[method-assign]
+
+
+def substitute(
+    is_wanted: Callable[[Function], bool],
+    replacement_for: Callable[[Function, dict[str, Tensor]], Function | None],
+) -> None:
+    """For each function that ``is_wanted``, trace ``replacement_for(function, tensors)`` instead.
+
+    ``tensors`` are the call's, as fakes and by name. A replacement is an attribute of its module.
+    """
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import TensorVariable, UserFunctionVariable, VariableTracker
+
+    call = UserFunctionVariable.call_function
+
+    @functools.wraps(call)
+    def call_replacement(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if tracing_for_us() and is_wanted(self.fn):
+            given = [*self.self_args(), *args]
+            named = {**dict(zip(self.fn.__code__.co_varnames, given, strict=False)), **kwargs}
+            tensors = {
+                name: value.as_proxy().node.meta["example_value"]
+                for name, value in named.items()
+                if isinstance(value, TensorVariable)
+            }
+            if found := replacement_for(self.fn, tensors):
+                source = AttrSource(tx.import_source(found.__module__), found.__name__)
+                return VariableTracker.build(tx, found, source).call_function(tx, given, kwargs)
+        return call(self, tx, args, kwargs)
+
+    UserFunctionVariable.call_function = call_replacement  # type: ignore[method-assign]

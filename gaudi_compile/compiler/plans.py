@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import fx
 
 from gaudi_compile.compiler.buckets import batch_symbols, length_ladder
-from gaudi_compile.ir import facts, shape
+from gaudi_compile.ir import facts, is_op, shape
 from gaudi_compile.ir.axes import Axes
 from gaudi_compile.ir.graphs import copy_of, inputs
 from gaudi_compile.ir.plan import Captured, Plan, exact_symbols
-from gaudi_compile.ops import Attention
+from gaudi_compile.ops import RECURRENT, Attention
 from gaudi_compile.options import Options
 from gaudi_compile.passes import pipeline
 from gaudi_compile.passes.count import count_rewrites
@@ -71,7 +71,12 @@ def make_plan(
         rows_are_independent=rows_are_independent(graph, batches),
         groups=stage.groups,
         extents=stage.extents,
-        is_decode=any(shape(node)[2] == 1 for node in Attention.find(graph)),
+        is_decode=_takes_one_token(graph),
         a_weight=next(map(facts.argument_of, filter(facts.is_weight, given)), None),
         findings=findings,
     )
+
+
+def _takes_one_token(graph: fx.Graph) -> bool:
+    lengths = [shape(node.args[0])[1] for node in graph.nodes if is_op(node, *RECURRENT)]
+    return 1 in lengths + [shape(node)[2] for node in Attention.find(graph)]

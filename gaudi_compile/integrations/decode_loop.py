@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gaudi_compile.compat.module_hooks import hooks_run_by
 from gaudi_compile.errors import StockStep
+from gaudi_compile.integrations.step_inputs import only_passes_on
 from gaudi_compile.integrations.token_choice import NAN_ERROR, TokenChoice, draw_on, is_from_library
 from gaudi_compile.report import events
 from gaudi_compile.runtime import requests
@@ -33,6 +34,13 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by 
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _POSITION_OFFSET = 4  # some models start to count their positions at 2
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def _is_static(cache: object) -> bool:
+    """transformers also calls a cache compileable if it has recurrent states alone."""
+    layers = getattr(cache, "layers", None)
+    has_keys = layers is None or any(hasattr(layer, "keys") for layer in layers)
+    return has_keys and getattr(cache, "is_compileable", False)
 
 
 class DecodeLoop:
@@ -68,7 +76,8 @@ class DecodeLoop:
 
         model, settings = self._model, self._settings
         for name in _STEP_METHODS:
-            if inspect.getattr_static(model, name) is not vars(GenerationMixin)[name]:
+            is_stock = inspect.getattr_static(model, name) is vars(GenerationMixin)[name]
+            if not is_stock and not (name == _STEP_METHODS[0] and self._only_passes_on()):
                 raise StockStep(f"the model has its own {name}(), which may do anything at a step")
         if hooks_run_by(model):
             raise StockStep("the model has a forward hook, which may change anything")
@@ -86,10 +95,14 @@ class DecodeLoop:
             raise StockStep("the ids are not a matrix of int64 on the model's device")
         if any(name.endswith(("token_type_ids", "cache_position")) for name in self._kwargs):
             raise StockStep("an input other than the ids, the mask and the positions grows")
-        if any(getattr(self._kwargs.get(name), "is_compileable", False) for name in CACHE_NAMES):
+        if any(_is_static(self._kwargs.get(name)) for name in CACHE_NAMES):
             raise StockStep("the cache is a static one, which a step past the end would write to")
         if self._has_callback and self._request.is_callers_cache:
             raise StockStep("the caller's own streamer may look at the caller's cache")
+
+    def _only_passes_on(self) -> bool:
+        changing = [name for name in (*self._names[1:], *CACHE_NAMES) if name in self._kwargs]
+        return only_passes_on(self._model, self._kwargs, changing)
 
     def run(self) -> object:
         outputs = self._model._prefill(
@@ -184,7 +197,7 @@ class DecodeLoop:
                 columns.append(status[0])
                 self._is_done = self._ends(status[1]) or (is_last and not pending)
         finally:
-            steps.settle(kept)
+            steps.settle(kept, has_ended=bool(status) and not any(status[1]))
         new = torch.tensor(columns, device="cpu").T.contiguous().to(self._ids.device)
         self._ids = torch.cat([self._ids, new], 1)
         if self._is_done:
@@ -203,7 +216,7 @@ class DecodeLoop:
 
     def _accept(self, step: Step, batch: int) -> list[list[int]]:
         """Gives the columns of the step's status."""
-        tokens, unfinished, is_faulty = map(list, zip(*step.read()[:batch], strict=True))
+        tokens, unfinished, is_faulty, _ = map(list, zip(*step.read()[:batch], strict=True))
         if any(is_faulty):
             raise RuntimeError(NAN_ERROR)
         self._keep(step.scores, step.logits)

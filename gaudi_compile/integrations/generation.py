@@ -22,6 +22,7 @@ from gaudi_compile.compat import early_options
 from gaudi_compile.compat.compiled_options import compiled_options
 from gaudi_compile.compat.module_hooks import hooks_run_by
 from gaudi_compile.compat.operators import script_as
+from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.errors import StockStep
 from gaudi_compile.integrations import traffic
 from gaudi_compile.integrations.decode_loop import CACHE_NAMES, DecodeLoop
@@ -29,7 +30,7 @@ from gaudi_compile.integrations.token_choice import TokenChoice, draw_on
 from gaudi_compile.ir import Spec, aten
 from gaudi_compile.options import Options
 from gaudi_compile.report import events
-from gaudi_compile.runtime import requests, slabs
+from gaudi_compile.runtime import requests, slabs, states
 from gaudi_compile.runtime.requests import Request
 from gaudi_compile.targets import Target, target_for
 
@@ -101,6 +102,28 @@ def _hook_library() -> None:
 
     GenerationMixin._sample = sample_in_one_program
     CacheLayerMixin.reorder_cache = reorder_in_place
+    _hook_recurrent_layers()
+
+
+def _hook_recurrent_layers() -> None:
+    from transformers.cache_utils import LinearAttentionCacheLayerMixin as Layer
+
+    reorder = Layer.reorder_cache
+
+    @functools.wraps(reorder)
+    def reorder_in_place(layer: Any, beam_idx: Any) -> None:
+        served = None if torch.compiler.is_compiling() else _running()
+        if served and not served.request.is_callers_cache:
+            held = tree_leaves([layer.conv_states, layer.recurrent_states])
+            rows = [state for state in held if state is not None]
+            if states.are_in_slabs(rows) and all(len(x) == len(beam_idx) for x in rows):
+                for state in rows:
+                    order = beam_idx.to(state.device)
+                    slabs.reorder_rows(state, order, served.spares, state.numel())
+                return
+        reorder(layer, beam_idx)
+
+    Layer.reorder_cache = reorder_in_place
 
 
 def _loop_for(model: Any, given: dict[str, Any], options: Options) -> DecodeLoop:

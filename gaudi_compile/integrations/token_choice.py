@@ -120,7 +120,8 @@ class TokenChoice:
             )
             if _attributes(twins) != before:
                 raise RuntimeError("it changes its own attributes at each step")
-            return torch.stack([tokens, unfinished, is_faulty[-1]], 1), scores.clone(), ids
+            goes_on = (unfinished > 0).any().long().expand_as(tokens)
+            return torch.stack([tokens, unfinished, is_faulty[-1], goes_on], 1), scores.clone(), ids
 
         kind = (tuple(map(_kind, rules)), len(self._processors), self._samples, self._pad is None)
         pad = [] if self._pad is None else [self._pad]

@@ -55,6 +55,11 @@ class State(Argument):
 
 
 @dataclass(frozen=True)
+class Recurrent(State):
+    """A state of a recurrent layer. It lives in a slab, padded to the batch's bucket."""
+
+
+@dataclass(frozen=True)
 class TrueSizes(Role):
     """A padded graph's last input: the unpadded sizes that the graph uses as values."""
 
@@ -75,6 +80,7 @@ class Returned(Role):
 
     number: int
     order: tuple[int, ...] | None = None
+    is_state: bool = False  # later calls take it as a `Recurrent`
 
 
 @dataclass(frozen=True)

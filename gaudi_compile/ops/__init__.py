@@ -7,6 +7,7 @@ so a target can trace it in place of a kernel that it lacks.
 from gaudi_compile.ops.attention import Attention, AttentionPeaks
 from gaudi_compile.ops.checked_index import CheckedIndex
 from gaudi_compile.ops.collectives import AllGather, AllReduce
+from gaudi_compile.ops.delta_rule import DeltaRule
 from gaudi_compile.ops.fp8 import Dequantize, Fp8Moe, Fp8Projections, Quantize, StoredLinear
 from gaudi_compile.ops.kv_append import KvAppend
 from gaudi_compile.ops.library import BODIES, FUSED, FusedOp, gaudi
@@ -14,17 +15,25 @@ from gaudi_compile.ops.moe import Moe, MoePeaks
 from gaudi_compile.ops.projections import Projections
 from gaudi_compile.ops.rms_norm import RmsNorm
 from gaudi_compile.ops.rope import Rope
+from gaudi_compile.ops.short_conv import ShortConv
+from gaudi_compile.ops.state_space import SelectiveScan, SsdScan
 from gaudi_compile.ops.true_sizes import AtTrueSizes
+
+SCANS = (DeltaRule.op, SsdScan.op, SelectiveScan.op)
+RECURRENT = (*SCANS, ShortConv.op)  # each has the tokens on axis 1 of its first operand
 
 __all__ = [
     "BODIES",
     "FUSED",
+    "RECURRENT",
+    "SCANS",
     "AllGather",
     "AllReduce",
     "AtTrueSizes",
     "Attention",
     "AttentionPeaks",
     "CheckedIndex",
+    "DeltaRule",
     "Dequantize",
     "Fp8Moe",
     "Fp8Projections",
@@ -36,6 +45,9 @@ __all__ = [
     "Quantize",
     "RmsNorm",
     "Rope",
+    "SelectiveScan",
+    "ShortConv",
+    "SsdScan",
     "StoredLinear",
     "gaudi",
 ]

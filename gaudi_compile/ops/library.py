@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from typing_extensions import TypeVar
 
-from gaudi_compile.compat.operators import OpOverload
+from gaudi_compile.compat.operators import OpOverload, check_size
 from gaudi_compile.ir import Builder
 from gaudi_compile.ir.facts import Specs
 from gaudi_compile.ops.examples import Numbers
@@ -128,3 +128,9 @@ def _formals(operands: Sequence[Field[object]]) -> list[str]:
 
 def summing_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
+
+
+def same_sizes(sizes: Sequence[int], others: Sequence[int]) -> None:
+    """Raises unless they are equal, and tells a trace with symbolic sizes that they are."""
+    for size, other in zip(sizes, others, strict=True):
+        check_size(size == other)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from torch import fx
 
 from gaudi_compile.ir import is_op
-from gaudi_compile.ir.nodes import specs
+from gaudi_compile.ir.nodes import op_name, specs
 from gaudi_compile.ir.plan import CacheGroup
-from gaudi_compile.ops import Attention, gaudi
+from gaudi_compile.ops import RECURRENT, Attention, gaudi
 
 _ORDER = (
     "rms_norm", "rope", "attention", "kv_append", "moe",
+    "short_conv", "delta_rule", "ssd_scan", "selective_scan",
     "fp8_linear", "fp8_kv", "fp8_attention", "fp8_moe",
 )  # fmt: skip
 
@@ -33,4 +34,4 @@ def rewrites_of(node: fx.Node) -> list[str]:
         return ["fp8_linear"] * len(specs(node))
     if is_op(node, gaudi.fp8_moe):
         return ["moe", "fp8_moe"]
-    return [name for name in ("rms_norm", "rope", "moe") if is_op(node, getattr(gaudi, name))]
+    return [op_name(node)] * is_op(node, gaudi.rms_norm, gaudi.rope, gaudi.moe, *RECURRENT)

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from gaudi_compile.ir import Builder, Origin, Spec, aten, facts, outputs, spec
+from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ir.graphs import copy_of, inputs, outputs_by_role, set_outputs
-from gaudi_compile.ir.roles import LoopSlab, Role, TrueSizes
+from gaudi_compile.ir.roles import LoopSlab, Recurrent, Role, TrueSizes
 
-# The first column of the status holds the tokens.
+# The first column of the status holds the tokens, and this one says whether any row is unfinished.
+GOES_ON = 3
 LOGITS, STATUS = LoopSlab("logits"), LoopSlab("status")
 
 
@@ -51,6 +54,8 @@ def join(model: fx.Graph, joint: Joint) -> fx.Graph:
         facts.role.set(given[role], role)
         facts.result_specs.set(given[role], like)
 
+    _hold_states_past_the_end(graph, given[STATUS])
+
     def source(node: fx.Node) -> fx.Node:
         role = facts.role(node)
         if role == TrueSizes():
@@ -72,3 +77,17 @@ def join(model: fx.Graph, joint: Joint) -> fx.Graph:
         b.call(aten.copy_.default, target, value, like=spec(target))
     set_outputs(graph, {})
     return graph
+
+
+def _hold_states_past_the_end(graph: fx.Graph, status: fx.Node) -> None:
+    """The host may launch a step too many, and a write to a recurrent state cannot be taken back."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    stores = [node for node in copies if isinstance(facts.role(operand(node)), Recurrent)]
+    if not stores:
+        return
+    b = Builder(max(inputs(graph)).next)
+    flag = b.reshape(b.slice(b.slice(status, 0, 0, 1), 1, GOES_ON, 1), ())
+    goes_on = b.pointwise(aten.gt.Scalar, flag, 0, dtype=torch.bool)
+    for store in stores:
+        state, value = operand(store), operand(store, 1)
+        store.update_arg(1, Builder(store).where(goes_on, value, state, spec(state).dtype))

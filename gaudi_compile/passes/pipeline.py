@@ -29,6 +29,7 @@ from gaudi_compile.passes.pad import pad
 from gaudi_compile.passes.slabs import place_in_slabs
 from gaudi_compile.passes.split import split
 from gaudi_compile.passes.stages import Capturing, Lowering, Outlining, Planning, Specialising
+from gaudi_compile.passes.states import mark_states
 from gaudi_compile.passes.trim import trim_static_caches
 from gaudi_compile.passes.unify import unify
 from gaudi_compile.passes.write_back import write_back, written_in_place
@@ -116,6 +117,7 @@ PASSES: list[Pass[Any]] = [
         applies=lambda s: s.needs_index_checks,
     ),
     Pass(Planning, "slabs", lambda s: place_in_slabs(s.graph, s.findings), "groups"),
+    Pass(Planning, "states", lambda s: mark_states(s.graph)),
     Pass(Planning, "write_back", lambda s: write_back(s.graph)),
     Pass(Planning, "drop_inputs", lambda s: drop_unused_inputs(s.graph)),
     #

@@ -15,11 +15,11 @@ from gaudi_compile.ir import Size, aten, facts, is_op, outputs, shape
 from gaudi_compile.ir.nodes import arguments, is_pointwise, listed, operand, specs
 from gaudi_compile.ir.roles import Activation, Slab
 from gaudi_compile.ir.spec import is_symbolic
-from gaudi_compile.ops import gaudi
+from gaudi_compile.ops import RECURRENT, gaudi
 
 _ROW_BY_ROW = (
     operator.getitem, aten.permute, aten.layer_norm, aten.alias, gaudi.attention, gaudi.rope,
-    gaudi.quantize, gaudi.dequantize, gaudi.checked_index, gaudi.all_reduce,
+    gaudi.quantize, gaudi.dequantize, gaudi.checked_index, gaudi.all_reduce, *RECURRENT,
 )  # fmt: skip
 _SHAPED = (aten.reshape, aten.expand, aten.full)
 # For each op: how many of its first tensors have rows. The others must be the same for all rows.

@@ -7,7 +7,7 @@ from torch import fx
 from gaudi_compile.ir import Builder, aten, facts, is_op, origin, outputs, shape, spec
 from gaudi_compile.ir.graphs import new_values, outputs_by_role, set_outputs
 from gaudi_compile.ir.nodes import is_view
-from gaudi_compile.ir.roles import Written
+from gaudi_compile.ir.roles import Recurrent, Written
 from gaudi_compile.patterns.readers import is_read_by_attention
 
 
@@ -45,8 +45,10 @@ def write_back(graph: fx.Graph) -> None:
             value.target = aten.index_copy_.default  # a few rows, not the whole tensor
             continue
         # Whatever reads the old value gets a copy made first; the compiler drops a needless one.
-        users = list(target.users)
-        if users:
+        # A recurrent state is large, so it is stored after its last reader if that will do.
+        is_direct = isinstance(facts.role(target), Recurrent) and graph.output_node() not in readers
+        users = list(readers if is_direct else target.users)
+        if users and not is_direct:
             old = Builder(min(users)).call(aten.clone.default, target, like=spec(target).like())
             for user in users:
                 user.replace_input_with(target, old)

@@ -3,7 +3,7 @@
 docs/patterns.md says how to add one.
 """
 
-from gaudi_compile.patterns import attention, kv_append, moe, rms_norm, rope
+from gaudi_compile.patterns import attention, kv_append, moe, rms_norm, rope, short_conv
 from gaudi_compile.patterns.base import Pattern
 
 # Attention comes before the cache, so that a `cat` it has absorbed is not taken for one.
@@ -13,4 +13,5 @@ PATTERNS = (
     Pattern("attention", attention.match),
     Pattern("kv_append", kv_append.match),
     Pattern("moe", moe.match),
+    Pattern("short_conv", short_conv.match),
 )

@@ -33,6 +33,11 @@ def check_slabs(slabs: Sequence[Spec]) -> None:
         check(count, slabs[0].device, f"a KV cache of {rows} tokens for batch {batch}", advice)
 
 
+def check_states(slabs: Sequence[Spec]) -> None:
+    if (count := size_of(slabs)) > ALWAYS_FITS:
+        check(count, slabs[0].device, "the recurrent states", "use a smaller batch")
+
+
 def check_program(static: fx.Graph, args: Sequence[object], target: Target, name: str) -> None:
     """``static`` is a graph that was padded for a call with ``args``."""
     if not fakes.are_in_use(args):

@@ -33,7 +33,7 @@ from gaudi_compile.passes.stages import Specialising
 from gaudi_compile.quant.bindings import QuantBindings
 from gaudi_compile.report import events
 from gaudi_compile.report.notes import GraphNotes
-from gaudi_compile.runtime import memory, parts, requests, results
+from gaudi_compile.runtime import memory, parts, requests, results, states
 from gaudi_compile.runtime.batch_parts import BatchParts
 from gaudi_compile.runtime.extents import visible_columns
 from gaudi_compile.runtime.owners import Owner, owner_of
@@ -82,7 +82,9 @@ class Call:
     opened: list[OpenSlabs]
     key: tuple[int, ...]  # the rounded atoms
     owner: Owner | None
+    hides_cache: bool
     bucket: Bucket = field(init=False)
+    recurrent: states.OpenStates | None = None
     rows: int | None = None  # of each part, if the batch is split; the bucket is then a part's
     part_bytes: int = 0  # of a part's own slabs
 
@@ -175,7 +177,12 @@ class PlanRunner:
         for slabs, places in zip(call.opened, self.signature.pasts, strict=True):
             slabs.fill([None if place is None else tensors[place] for place in places])
             tensors += slabs.slabs
-        return self.signature.inputs(tensors, call.bucket.shapes, self._true(call))
+        inputs = self.signature.inputs(tensors, call.bucket.shapes, self._true(call))
+        if sizes := call.bucket.shapes.states:
+            given = {at: inputs[at] for at in sizes}
+            call.recurrent = states.OpenStates(given, sizes, self.launcher)
+            inputs = [call.recurrent.slabs.get(at, x) for at, x in enumerate(inputs)]
+        return inputs
 
     def true_sizes(self, call: Call) -> list[int]:
         return call.bucket.true_sizes(*_with_offsets(call))
@@ -190,11 +197,18 @@ class PlanRunner:
 
     def close(self, call: Call, computed: Sequence[Tensor]) -> list[Tensor]:
         """Gives a tensor for each of the plan's output roles."""
-        made = self.signature.outputs(computed, call.bucket.shapes, self._true(call))
+        if call.recurrent:
+            call.recurrent.copy_back()
+        hand_out = functools.partial(states.hand_out, self.launcher, call.hides_cache)
+        made = self.signature.outputs(computed, call.bucket.shapes, self._true(call), hand_out)
         return made + [view for slabs in call.opened for view in slabs.close()]
 
     def _true(self, call: Call) -> SizeValues:
         return SizeValues(zip(self.plan.axes.atoms, call.atoms, strict=True))
+
+    def true_and_padded(self, call: Call, size: Size) -> tuple[int, int]:
+        buckets = SizeValues(zip(self.plan.axes.atoms, call.key, strict=True))
+        return self._true(call)[size], math.prod(buckets[f] for f in self.plan.axes.factors(size))
 
     def prepare(self, args: Sequence[object], symbol_values: Sequence[int]) -> Call:
         """Find the call's bucket, and build its program if it is the first call there."""
@@ -259,7 +273,7 @@ class PlanRunner:
         values = [*symbol_values, *capacities, *self._extents(tensors, known, ladders)]
         atoms = self._atoms(*values)
         key = self._bucketing.key(atoms, ladders, capacities)
-        return Call(tensors, known, values, atoms, opened, key, owner)
+        return Call(tensors, known, values, atoms, opened, key, owner, request.hides_cache)
 
     @property
     def resident_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,12 +12,15 @@ from torch import Tensor, fx
 from gaudi_compile.ir import facts, outputs, shape
 from gaudi_compile.ir.graphs import inputs, outputs_by_role
 from gaudi_compile.ir.plan import Plan
-from gaudi_compile.ir.roles import Argument, Returned, Role, Slab, State
+from gaudi_compile.ir.roles import Argument, Recurrent, Returned, Role, Slab, State
 from gaudi_compile.ir.sizes import SizeValues
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.passes.join import Joint
 from gaudi_compile.runtime import results
 from gaudi_compile.targets.launcher import Access
+
+# From padded states with their true sizes to the caller's tensors, each under the same number.
+HandOut = Callable[[Mapping[int, tuple[Tensor, Sequence[int]]]], Mapping[int, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Shapes:
     inputs: list[list[int]]
     input_factors: list[results.Factors]
     output_factors: list[results.Factors]
+    states: dict[int, list[int]]  # by their places among the inputs
 
 
 class Signature:
@@ -50,7 +54,12 @@ class Signature:
         self._padded = {
             position: node
             for position, node in enumerate(nodes)
-            if not isinstance(facts.role(node), Slab) and not facts.is_weight(node)
+            if not isinstance(facts.role(node), Slab | Recurrent) and not facts.is_weight(node)
+        }
+        self._states = {
+            position: node
+            for position, node in enumerate(nodes)
+            if isinstance(facts.role(node), Recurrent)
         }
         self._merged = {
             position
@@ -64,6 +73,11 @@ class Signature:
             if isinstance(role, Returned) and role.order
         }
 
+        self._new_states = [
+            place
+            for place, role in enumerate(outputs_by_role(plan.graph))
+            if isinstance(role, Returned) and role.is_state
+        ]
         self.access = [*map(self._access, nodes), Access.READ]
         # For each slab of each group: where among the call's tensors the cache's rows are.
         self.pasts = [
@@ -95,7 +109,7 @@ class Signature:
 
     def _access(self, node: fx.Node) -> Access:
         role = facts.role(node)
-        if isinstance(role, Slab):
+        if isinstance(role, Slab | Recurrent):
             return Access.SLAB
         if role.is_weight:
             return Access.FIXED
@@ -109,7 +123,8 @@ class Signature:
     def shapes(self, buckets: SizeValues) -> Shapes:
         inputs = [self._factors(node, buckets) for node in self._padded.values()]
         made = [self._factors(node, buckets) for node in self._outputs]
-        return Shapes([list(map(math.prod, factors)) for factors in inputs], inputs, made)
+        states = {at: _sizes(self._factors(node, buckets)) for at, node in self._states.items()}
+        return Shapes(list(map(_sizes, inputs)), inputs, made, states)
 
     def inputs(self, args: Sequence[Tensor], shapes: Shapes, true: SizeValues) -> list[Tensor]:
         inputs = [args[source] for source in self._sources]
@@ -141,10 +156,19 @@ class Signature:
         # Generated code and replays write behind autograd's back.
         torch.autograd.graph.increment_version([args[source] for source in self._writes])
 
-    def outputs(self, computed: Sequence[Tensor], shapes: Shapes, true: SizeValues) -> list[Tensor]:
+    def outputs(
+        self, computed: Sequence[Tensor], shapes: Shapes, true: SizeValues, hand_out: HandOut
+    ) -> list[Tensor]:
         """The graph's outputs at their true sizes."""
-        made = zip(self._outputs, computed, shapes.output_factors, strict=True)
-        tensors = [results.unpadded(x, self._factors(node, true), sizes) for node, x, sizes in made]
-        for index, order in self._orders.items():
-            tensors[index] = results.with_stride_order(tensors[index], order)
+        real = [self._factors(node, true) for node in self._outputs]
+        states = {at: (computed[at], _sizes(real[at])) for at in self._new_states}
+        views = hand_out(states) if states else {}
+        made = enumerate(zip(computed, real, shapes.output_factors, strict=True))
+        tensors = [views[at] if at in views else results.unpadded(*each) for at, each in made]
+        for index in self._orders.keys() - views:
+            tensors[index] = results.with_stride_order(tensors[index], self._orders[index])
         return tensors
+
+
+def _sizes(factors: results.Factors) -> list[int]:
+    return list(map(math.prod, factors))

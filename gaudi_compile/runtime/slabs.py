@@ -34,7 +34,7 @@ class _Tip(weakref.ref):
     layout: tuple[object, ...]  # of the view, which `.data = ` or `transpose_` can change
 
 
-def _layout(view: Tensor, slab: Tensor) -> tuple[object, ...]:
+def layout_in(view: Tensor, slab: Tensor) -> tuple[object, ...]:
     """With no address or id of a storage, which in lazy mode changes as a tensor is computed."""
     return storage_id(view) == storage_id(slab), view.storage_offset(), view.shape, view.stride()
 
@@ -51,7 +51,7 @@ def _is_intact(tip: _Tip | None, view: Tensor | None) -> bool:
     """A tip outlives its view if a Ctrl-C lands in ``_forget``, and the id is then reused."""
     if view is None or tip is None:
         return False
-    return tip.layout == _layout(view, tip.lease.slab) and tip() is view
+    return tip.layout == layout_in(view, tip.lease.slab) and tip() is view
 
 
 def _take_tip(view: Tensor | None) -> _Tip | None:
@@ -218,7 +218,7 @@ class OpenSlabs:
         for view, lease in zip(views, self._leases, strict=True):
             tip = _tips[id(view)] = _Tip(view, _forget)
             tip.key, tip.lease, tip.offset = id(view), lease, offset
-            tip.layout = _layout(view, lease.slab)
+            tip.layout = layout_in(view, lease.slab)
             if not self._is_hidden:
                 lease.shown[:] = [True]
                 lease.views = [
@@ -244,9 +244,14 @@ def reorder(entries: Sequence[Tensor], order: Tensor, spares: dict[Spec, Tensor]
     for slab, entry in zip(slabs, entries, strict=True):
         # A card would compile for each length, so there the whole capacity moves.
         rows = entry if slab.is_cpu else slab[: len(order)]
-        like = Spec.of(slab).like((slab.numel(),))
-        if like not in spares:
-            spares[like] = like.empty()
-        spare = spares[like][: rows.numel()].view(rows.shape)
-        rows.copy_(torch.index_select(rows, 0, order, out=spare))
+        reorder_rows(rows, order, spares, slab.numel())
     return True
+
+
+def reorder_rows(rows: Tensor, order: Tensor, spares: dict[Spec, Tensor], most: int) -> None:
+    """``most`` is how many entries ``rows`` may have at a later step."""
+    like = Spec.of(rows).like((most,))
+    if like not in spares:
+        spares[like] = like.empty()
+    spare = spares[like][: rows.numel()].view(rows.shape)
+    rows.copy_(torch.index_select(rows, 0, order, out=spare))

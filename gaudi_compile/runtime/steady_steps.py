@@ -25,8 +25,8 @@ from gaudi_compile.ir import Spec, facts, outputs, shape, spec
 from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import is_random
 from gaudi_compile.ir.plan import Plan
-from gaudi_compile.ir.roles import Activation, LoopSlab, Role, Slab
-from gaudi_compile.passes.join import LOGITS, STATUS, Joint
+from gaudi_compile.ir.roles import Activation, LoopSlab, Recurrent, Role, Slab
+from gaudi_compile.passes.join import GOES_ON, LOGITS, STATUS, Joint
 from gaudi_compile.report import events
 from gaudi_compile.runtime import requests
 from gaudi_compile.runtime.carried import Carried, Seen, places_in
@@ -128,20 +128,18 @@ class SteadySteps:
             for name in (start.tokens, start.mask, start.positions)
         )
         call = runner.size_up(runner.tensors(args), values, self._request)
-        (logits,), slabs = outputs(runner.plan.graph), call.opened[0]
-        if (
-            not tokens
-            or shape(logits)[:-1] != (slabs.group.batch, 1)
-            or slabs.sizes.batch != len(start.ids)
-        ):
+        (logits,) = outputs(runner.plan.graph)
+        is_row = shape(logits)[1:-1] == (1,)
+        batch, rows = runner.true_and_padded(call, shape(logits)[0]) if is_row else (0, 0)
+        if not tokens or batch != len(start.ids):
             raise StockStep("the model's graph does not lead from one token to one row of logits")
         self._runner, self._frame, self._driver = runner, setting.frame, setting.target.driver()
         (self._batch, self._length), device = start.ids.shape, setting.target.device
         true_logits = spec(logits).like((self._batch, *shape(logits)[1:]))
         self._traced = traced_ending(start.ending, true_logits, self._length, setting.target)
         self._room = length_ladder(setting.options)(self._length + 1)
-        self._ending = self._traced.static(slabs.batch_bucket, self._room, device)
-        padded = true_logits.like((slabs.batch_bucket, *true_logits.shape[1:]))
+        self._ending = self._traced.static(rows, self._room, device)
+        padded = true_logits.like((rows, *true_logits.shape[1:]))
         self._joint = Joint(self._ending.graph, self._ending.text, padded, tokens, positions)
         runner.prepare_joined(call, self._joint)
         return call
@@ -154,7 +152,7 @@ class SteadySteps:
         likes = {
             at: Spec.of(given[at]).like()
             for at, role in enumerate(roles)
-            if call.bucket.access[at] is Access.SLAB and not isinstance(role, Slab)
+            if call.bucket.access[at] is Access.SLAB and not isinstance(role, Slab | Recurrent)
         }
         self._sizes = len(given)
         likes[self._sizes] = Spec((count,), torch.int64, runner.setting.target.device).like()
@@ -177,7 +175,8 @@ class SteadySteps:
                 _put(slabs[at].fill_(1), call.tensors[self._mask.index])
             else:
                 slabs[at].copy_(given[at])
-        status = start.unfinished[:, None].expand(-1, self._slabs[STATUS].shape[1])
+        status = start.unfinished[:, None].expand(-1, self._slabs[STATUS].shape[1]).clone()
+        status[:, GOES_ON] = 1
         first: dict[LoopSlab, Setting] = {
             STATUS: status,
             IDS: start.ids,
@@ -252,6 +251,7 @@ class SteadySteps:
             return None
         for new, old in pairs:
             new.follow(old)
+        call.recurrent = last.recurrent
         return call
 
     def launch(self, call: Call) -> Step:
@@ -282,10 +282,15 @@ class SteadySteps:
             logits = slabs[LOGITS][:batch, 0].to(torch.float32, copy=True)
         return Step(number, call, read, take_back_draws, scores, logits)
 
-    def settle(self, kept: Step) -> None:
-        """Leave the cache object and the random state as they were just after ``kept``."""
+    def settle(self, kept: Step, has_ended: bool) -> None:
+        """Leave the cache object and the random state as they were just after ``kept``.
+
+        Only a step past the end leaves recurrent states alone. If the request is cut short before
+        that, the rest of the cache goes on to the step that they are at.
+        """
         if self.last and self.last is not kept:
             self.last.take_back_draws()
+            kept = self.last if kept.call.recurrent and not has_ended else kept
         if kept.number:
             with torch.no_grad():
                 made = self._runner.close(kept.call, [self._slabs[LOGITS]])
@@ -309,9 +314,10 @@ def _refuse_odd_plan(plan: Plan) -> None:
         raise StockStep(f"the model's step is split at a graph break: {where}")
     if not plan.findings.bucketed:
         raise StockStep("the model's graph is compiled for each size")
-    if plan.calling.writes:
+    recurrent = [role for role in plan.input_roles if isinstance(role, Recurrent)]
+    if len(plan.calling.writes) > len(recurrent):
         raise StockStep("the model writes in place to a static cache or to another state")
-    if not plan.groups or not all(slab.past for slab in plan.slabs):
+    if not (plan.groups or recurrent) or not all(slab.past for slab in plan.slabs):
         raise StockStep("the model's step appends to no KV cache")
     if len(outputs(plan.graph)) != 1:
         raise StockStep("the model's step returns more than logits, or is being measured for fp8")

@@ -59,6 +59,22 @@ def _moe(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     return c.run(node, ids=c.filled(a["ids"], shape(a["gate_up"])[0]))
 
 
+@rule("delta_rule ssd_scan selective_scan", gaudi)
+def _scan(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
+    """A token whose inputs are all zero leaves the state as it was, wherever it lies."""
+    if any(c.axes.is_padded(size) for size in shape(node.args[0])[2:]):
+        raise no_rule(node, "with padded heads")
+    by_token = a.keys() - {"a", "state"}
+    return c.run(node, **{name: c.filled(a[name], 0, [1]) for name in sorted(by_token)})
+
+
+@rule("short_conv", gaudi)
+def _short_conv(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
+    """No token reads a later one."""
+    c.need_real_first(node, shape(node)[1])
+    return c.run(node)
+
+
 @rule("checked_index", gaudi)
 def _checked_index(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     index, size = c.filled(a["index"], 0), a["size"]

@@ -6,14 +6,16 @@ from torch import fx
 
 from gaudi_compile.ir import is_op, shape, spec
 from gaudi_compile.ir.nodes import arguments
-from gaudi_compile.ops import gaudi
+from gaudi_compile.ops import SCANS, gaudi
 from gaudi_compile.ops.moe import CLAMPED_SWIGLU
 from gaudi_compile.targets.hpu.sdpa import WIDEST_HEAD
-from gaudi_compile.targets.hpu.small_ops import is_served
+from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
 
 
 def why_no_kernel(node: fx.Node) -> str:
     """``node`` is a fused op for which ``form_of`` has found no kernel."""
+    if is_op(node, *SCANS):
+        return "Gaudi has none for a scan, which runs as matmuls and plain ops in the same program"
     a = arguments(node)
     checked = [node.args[0], *([a["weight"]] if is_op(node, gaudi.rms_norm) else [])]
     for like in (spec(x) for x in checked if x is not None and not is_served(spec(x))):
@@ -23,6 +25,8 @@ def why_no_kernel(node: fx.Node) -> str:
             return "its input is empty"
         dtype = str(like.dtype).removeprefix("torch.")
         return f"the kernel takes float32 and bfloat16, and this is {dtype}"
+    if is_op(node, gaudi.short_conv):
+        return f"the kernel is known to work for a width of {CONV_WIDTH} only"
     if is_op(node, gaudi.moe) and a["activation"] == CLAMPED_SWIGLU and a["interleaved"]:
         return (
             "the kernel for these experts is reported to hang a Gaudi 2 except in fp8, so every "

@@ -23,6 +23,7 @@ from gaudi_compile.ops import (
     Quantize,
     RmsNorm,
     Rope,
+    ShortConv,
     StoredLinear,
     gaudi,
 )
@@ -56,6 +57,9 @@ def _call(form: KernelForm, draw: Numbers) -> FusedOp[Tensor]:
     if op is Rope.op:
         tables = draw(2, 1, 5, width), draw(2, 1, 5, width)
         return Rope(draw(2, 3, 5, width), *tables, has("pairs"))
+    if op is ShortConv.op:
+        weights = draw(4, width), draw(width) if has("bias") else None
+        return ShortConv(draw(2, 5, width), draw(2, 3, width), *weights, has("silu"))
     if op is Fp8Projections.op:
         outputs = form.widths[0] if form.widths else 48
         layer = [draw.fp8(outputs, width)], [draw(outputs)]

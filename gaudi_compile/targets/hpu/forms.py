@@ -22,12 +22,13 @@ from gaudi_compile.ops import (
     Quantize,
     RmsNorm,
     Rope,
+    ShortConv,
     StoredLinear,
     gaudi,
 )
 from gaudi_compile.ops.moe import CLAMPED_SWIGLU
 from gaudi_compile.targets.hpu import attention, moe, stored_linear
-from gaudi_compile.targets.hpu.small_ops import is_served
+from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
 
 _CHEAP = 2**24  # entries in the weights of an example
 
@@ -72,6 +73,9 @@ def form_of(node: fx.Node) -> KernelForm | None:
         return form(
             "rotary_pos_embedding", features=_features(pairs=call.pairs), widths=x.shape[-1:]
         )
+    if isinstance(call, ShortConv) and call.weight.shape[0] == CONV_WIDTH:
+        features = _features(bias=call.bias, silu=call.silu)
+        return form("causal_conv1d_update", features=features, widths=x.shape[-1:])
     if isinstance(call, Fp8Projections):
         features = _features(per_channel=call.scales[0].shape, per_token=call.x_scale.shape)
         kernel = _overload("fp8_gemm_v2", call.x_scale, call.scales[0])
@@ -121,6 +125,7 @@ def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
         for features in (("causal",), ("mask",), ("grouped", "mask"), ("grouped", "mask", "sinks")):
             yield KernelForm(gaudi.attention.default, "sdpa_recomp_fwd", dtype, features)
         yield KernelForm(gaudi.moe.default, "mixture_of_experts.fused_weights", dtype, ("silu",))
+        yield KernelForm(gaudi.short_conv.default, "causal_conv1d_update", dtype, ("bias", "silu"))
     dtype = torch.bfloat16
     yield KernelForm(gaudi.rms_norm.default, "rms_norm", dtype, ("fp32 weight",))
     for features in (

@@ -38,6 +38,7 @@ _PASSED = {
     "cast_to_fp8_v2": 5,
     "cast_from_fp8": 3,
     "fp8_gemm_v2": 10,
+    "causal_conv1d_update": 4,
 }
 
 # A fault, or None, for each thing checked.

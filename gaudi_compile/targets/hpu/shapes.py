@@ -53,6 +53,7 @@ _SHAPES: dict[str, Callable[..., object]] = {
     "fp8_sdpa_recomp_fwd": _fp8_attention,
     "rms_norm": _rms_norm,
     "rotary_pos_embedding": lambda x, *_: x.new_empty(x.shape),
+    "causal_conv1d_update": lambda x, *_, **__: _with_extras(x.new_empty(x.shape), 1),
     "mixture_of_experts": _experts,
     "cast_to_fp8_v2": lambda x, *_: _with_extras(x.new_empty(x.shape, dtype=FP8), 1),
     "cast_from_fp8": lambda x, scale, dtype, *_: x.new_empty(x.shape, dtype=dtype),

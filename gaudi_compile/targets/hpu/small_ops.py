@@ -1,4 +1,4 @@
-"""RMSNorm and rotary on Gaudi, and the one ATen op that needs care."""
+"""RMSNorm, rotary and the short convolution on Gaudi, and the one ATen op that needs care."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from gaudi_compile.ir import Spec
-from gaudi_compile.ops import RmsNorm, Rope
+from gaudi_compile.ops import RmsNorm, Rope, ShortConv
+
+CONV_WIDTH = 4  # the only one that Intel tests
 
 
 def is_served(x: Tensor | Spec) -> bool:
@@ -35,6 +37,12 @@ def rope(call: Rope[Tensor]) -> Tensor | None:
         return None
     cos, sin = torch.broadcast_tensors(cos, sin) if cos.shape != sin.shape else (cos, sin)
     return torch.ops.hpu.rotary_pos_embedding(x, sin, cos, None, 0, int(call.pairs))  # sin first
+
+
+def short_conv(call: ShortConv[Tensor]) -> Tensor:
+    """The kernel's second result is the next past, which the model works out for itself."""
+    given = (x.contiguous() for x in (call.x, call.rows_before, call.weight))
+    return torch.ops.hpu.causal_conv1d_update(*given, call.bias, activation=call.silu)[0]
 
 
 def permute(x: Tensor, order: list[int]) -> Tensor | None:

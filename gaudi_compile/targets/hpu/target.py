@@ -24,6 +24,7 @@ from gaudi_compile.ops import (
     Quantize,
     RmsNorm,
     Rope,
+    ShortConv,
     StoredLinear,
 )
 from gaudi_compile.ops.moe import CLAMPED_SWIGLU
@@ -133,6 +134,7 @@ class HpuTarget:
             Fp8Moe.op: Fp8Moe.taking(moe.lower),
             RmsNorm.op: RmsNorm.taking(small_ops.rms_norm),
             Rope.op: Rope.taking(small_ops.rope),
+            ShortConv.op: ShortConv.taking(small_ops.short_conv),
             Quantize.op: Quantize.taking(fp8.quantize),
             Dequantize.op: Dequantize.taking(fp8.dequantize),
             Fp8Projections.op: Fp8Projections.taking(fp8.projections),
