@@ -90,13 +90,20 @@ def traced_frame(module: fx.GraphModule) -> TracedFrame | None:
         changed = [each for each in effects._get_modified_vars() if not _is_restored(each, effects)]
         new = (AttributeMutationNew, ValueMutationNew)
         sources = [each.source for each in changed if not isinstance(each.mutation_type, new)]
+        guarded = guarded_symbols(output.shape_env)
+
+        def is_idle_item(seen: Any) -> bool:
+            """Dynamo tracks the value of each single int64 on the CPU, in case the frame asks."""
+            is_item = seen.source.name.endswith(".item()") and seen.source not in given
+            return is_item and not symbols_of(seen.fake) & guarded
+
         return TracedFrame(
             tracer.f_code,
             output.shape_env,
             {
                 _plain(seen.source.name): seen.fake
                 for seen in output.tracked_fakes
-                if isinstance(seen.fake, Tensor | torch.SymInt)
+                if isinstance(seen.fake, Tensor | torch.SymInt) and not is_idle_item(seen)
             },
             [_plain(source.name) if source else "" for source in given],
             [_plain(source.name) if source else "an object" for source in sources],

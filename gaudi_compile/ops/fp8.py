@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gaudi_compile.ops.activations import activated
 from gaudi_compile.ops.examples import FP8_LIMIT, Numbers
 from gaudi_compile.ops.fp8_casts import FP8, Block, real_values, rounded, saturating_cast
 from gaudi_compile.ops.library import FusedOp, T, define
-from gaudi_compile.ops.moe import Moe, each_expert, gated, mix
+from gaudi_compile.ops.moe import Moe, Routing, each_expert
 from gaudi_compile.ops.projections import Projections
 
 
@@ -107,21 +108,22 @@ class Fp8Moe(Moe[T]):
         return Fp8Moe(*operands)
 
     def body(self: Fp8Moe[Tensor]) -> Tensor:
+        to = Routing(self.ids, len(self.down))
         gate_up, down = (
-            real_values(data, scale, _block(self.block), torch.float32)
+            real_values(to.take(data), to.take(scale), _block(self.block), torch.float32)
             for data, scale in ((self.gate_up, self.gate_up_scale), (self.down, self.down_scale))
         )
         x, limit = self.x, self.fp8_limit
         x = x.float() if self.x_scale is None else rounded(x, self.x_scale, limit) * self.x_scale
-        hidden = gated(each_expert(x, gate_up, self.gate_up_bias), *self.gating)
+        hidden = activated(each_expert(to.rows(x), gate_up, to.take(self.gate_up_bias)), *self.gating)
         if self.x_scale is not None:
             if self.hidden_scale is None:
                 scale = (hidden.abs().amax(-1, keepdim=True) + 1e-8) / limit
             else:
-                scale = self.hidden_scale.reshape(-1, 1, 1)
+                scale = to.take(self.hidden_scale).reshape(-1, 1, 1)
             hidden = rounded(hidden, scale, limit) * scale
-        y = each_expert(hidden, down, self.down_bias)
-        return mix(y, self.ids, self.weights).to(self.x.dtype)
+        y = each_expert(hidden, down, to.take(self.down_bias))
+        return to.mix(y, self.weights).to(self.x.dtype)
 
     @staticmethod
     def examples(draw: Numbers) -> list[Fp8Moe[Tensor]]:

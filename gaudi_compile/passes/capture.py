@@ -180,7 +180,7 @@ def _stride_order(value: torch.Tensor) -> tuple[int, ...] | None:
 
 def origin_of(node: fx.Node) -> Origin:
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    if stack and stack[-1][0].startswith(_LIBRARY_GLOBAL):
+    while stack and stack[-1][0].startswith(_LIBRARY_GLOBAL):
         stack.pop()
     path, kind = stack[-1] if stack else ("", "")
     kind = kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__

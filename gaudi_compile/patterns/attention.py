@@ -1,8 +1,7 @@
 """Attention, spelt out or as ``scaled_dot_product_attention``.
 
     scores  = q @ k^T, then what scores.py reads
-    weights = softmax(scores)   or, with sinks,   softmax(cat([scores, sinks]))[..., :-1]
-    result  = weights @ v
+    result  = softmax(scores) @ v,   or one of the spellings in sinks.py
 
 Keys and values that are repeated for grouped heads are taken from before the repeat.
 """
@@ -25,6 +24,7 @@ from gaudi_compile.ir.nodes import (
     operand_list,
 )
 from gaudi_compile.ir.spec import product
+from gaudi_compile.patterns import sinks as sink_patterns
 from gaudi_compile.patterns.base import (
     holds,
     is_cast,
@@ -191,7 +191,11 @@ def _spelt_out(softmax: Any) -> Attention | None:
     for step in steps:
         _check_weights_step(step, shape(logits), has_sinks=sinks is not None)
     require(shape(root.args[0])[-2:] == shape(logits)[-2:], "the weights are reshaped across keys")
-    other_use = outside_user([*path, *inner, softmax, *steps], root)
+    scaling = None if sinks else sink_patterns.from_scaling([logits, *_casts_into(softmax)], root)
+    shares = [*scaling.steps, root] if scaling else []
+    other_use = outside_user(
+        [*path, *inner, softmax, *steps, *shares], scaling.product if scaling else root
+    )
     require(not other_use, f"the attention weights or scores are also {other_use}")
 
     (q, k), v = scores.product.args, root.args[1]
@@ -202,10 +206,13 @@ def _spelt_out(softmax: Any) -> Attention | None:
 
     dropped = [*path, *inner, *([sinks, *_casts_into(sinks)] if sinks and is_cast(sinks) else [])]
     require_precision(dropped, _precision(q, k, v), "the scores")
-    require_precision(steps, spec(v).dtype, "the attention weights")
+    require_precision([*steps, *shares], spec(v).dtype, "the attention weights")
+    sinks = sinks and sink_patterns.from_column(sinks, sizes)
+    if scaling:
+        root, sinks = scaling.product, scaling.sinks
     return Attention(
         root, q, k, v, sizes, scores.scale, scores.product, scores.terms, False, scores.softcap,
-        sinks and _per_head_sinks(sinks, sizes), scores.replaces_below,
+        sinks, scores.replaces_below,
     )  # fmt: skip
 
 
@@ -263,11 +270,3 @@ def _check_weights_step(step: Any, sizes: tuple[Size, ...], has_sinks: bool) -> 
         is_cast(step) or drops_sinks or regroups,
         f"{op_name(step)} is applied to the attention weights",
     )
-
-
-def _per_head_sinks(column: fx.Node, sizes: tuple[Size, ...]) -> fx.Node:
-    column = uncast(column)
-    source = operand(column) if is_op(column, aten.expand) else column
-    is_per_head = shape(source) == (1, sizes[1], 1, 1) and len(shape(column)) == 4
-    require(is_per_head, "the extra score column is not one value per head")
-    return source

@@ -1,4 +1,4 @@
-"""A mixture of experts: two expert projections with a gate between, and a weighted sum.
+"""A mixture of experts: two expert projections with an activation between, and a weighted sum.
 
     grouped   sort the (token, slot) pairs by expert, two grouped matmuls, unsort
     batched   gather each pair's weights, two batched matmuls
@@ -26,7 +26,6 @@ from gaudi_compile.ir.nodes import (
     sort_result,
 )
 from gaudi_compile.ir.spec import product
-from gaudi_compile.ops.moe import CLAMPED_SWIGLU
 from gaudi_compile.patterns import off_rank, weighting
 from gaudi_compile.patterns.activation import Gating, read_gating
 from gaudi_compile.patterns.base import (
@@ -95,7 +94,7 @@ def _experts(y: Any, read: Callable[[Any], Projection | None]) -> Experts | None
     down = read(y)
     if down is None:
         return None
-    gating = read_gating(down.x)
+    gating = read_gating(down.x, read)
     gate_up: Any = read(gating.projected)
     require(gate_up, "the gate and up projections are not made as the down projection is")
     require(gate_up.routing is down.routing, "the two projections are routed differently")
@@ -313,7 +312,7 @@ def _dense(node: fx.Node) -> Dense | None:
         if is_tiled and shape(scores) == (tokens, count) and shape(by_expert)[-1] == 1:
             require(shape(copies) == (*shape(by_expert)[:-1], width), "the rows are not the tokens")
             require(
-                experts.gating.activation != CLAMPED_SWIGLU,
+                experts.gating.keeps_zero,
                 "an expert's output for a zero input is not known to be zero",
             )
             require(shape(experts.down.weight)[0] == count, "the experts share their weights")

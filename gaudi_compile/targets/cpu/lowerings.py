@@ -60,7 +60,7 @@ def _attention(call: Attention[Tensor]) -> Tensor | None:
 
 
 def _serves_experts(call: Moe[Tensor]) -> bool:
-    is_known = _served(call.x, call.weights) and call.activation in _ACTIVATIONS
+    is_known = _served(call.x, call.weights) and call.activation.removesuffix("(x)") in _ACTIVATIONS
     return is_known and _streams(call.gate_up) and _streams(call.down)
 
 

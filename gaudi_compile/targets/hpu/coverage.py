@@ -7,9 +7,11 @@ from torch import fx
 from gaudi_compile.ir import is_op, shape, spec
 from gaudi_compile.ir.nodes import arguments
 from gaudi_compile.ops import SCANS, gaudi
-from gaudi_compile.ops.moe import CLAMPED_SWIGLU
+from gaudi_compile.ops.activations import CLAMPED_SWIGLU
 from gaudi_compile.targets.hpu.sdpa import WIDEST_HEAD
 from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
+
+_PLAIN = "so every expert runs on every token, unless the tokens choose at most a third of them"
 
 
 def why_no_kernel(node: fx.Node) -> str:
@@ -28,15 +30,10 @@ def why_no_kernel(node: fx.Node) -> str:
     if is_op(node, gaudi.short_conv):
         return f"the kernel is known to work for a width of {CONV_WIDTH} only"
     if is_op(node, gaudi.moe) and a["activation"] == CLAMPED_SWIGLU and a["interleaved"]:
-        return (
-            "the kernel for these experts is reported to hang a Gaudi 2 except in fp8, so every "
-            "expert runs on every token"
-        )
+        return f"the kernel for these experts is reported to hang a Gaudi 2 except in fp8, {_PLAIN}"
     if not is_op(node, gaudi.attention):
         form = "fp8 " * is_op(node, gaudi.fp8_moe) + a["activation"]
-        return (
-            f"the kernel has no form for these {form} experts, so every expert runs on every token"
-        )
+        return f"the kernel has no form for these {form} experts, {_PLAIN}"
     if a["softcap"] is not None:
         return "the kernel has no soft cap"
     width = max(shape(a["q"])[3], shape(a["v"])[3])

@@ -27,6 +27,7 @@ from gaudi_compile.ops import (
     StoredLinear,
     gaudi,
 )
+from gaudi_compile.ops.activations import has_gate
 from gaudi_compile.ops.examples import FP8_LIMIT, Numbers
 from gaudi_compile.targets.hpu.forms import KernelForm
 
@@ -100,7 +101,7 @@ def _experts(form: KernelForm, draw: Numbers) -> Moe[Tensor]:
     count, tokens, (width, inner) = 4, 10, form.widths or (256, 128)
     # One id is out of range, as a padded token's is.
     ids = torch.tensor(list(itertools.permutations(range(count + 1), 2))[:tokens])
-    shapes = [(count, 2 * inner, width), (count, width, inner)]
+    shapes = [(count, (1 + has_gate(activation)) * inner, width), (count, width, inner)]
     spread = 1.6 / width**0.5
     gate_up, down = (draw.fp8(*s) if form.is_fp8 else draw(*s, spread=spread) for s in shapes)
     first, second = (draw(*s[:2]) if name.startswith("bias") else None for s in shapes)

@@ -26,7 +26,7 @@ from gaudi_compile.ops import (
     StoredLinear,
     gaudi,
 )
-from gaudi_compile.ops.moe import CLAMPED_SWIGLU
+from gaudi_compile.ops.activations import CLAMPED_SWIGLU
 from gaudi_compile.targets.hpu import attention, moe, stored_linear
 from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
 
@@ -147,7 +147,7 @@ def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
     yield KernelForm(gaudi.attention.default, "fp8_sdpa_recomp_fwd", dtype, ("grouped", "mask"))
     forms = {
         "fused_weights": ["gelu_tanh", "relu"],
-        "default": ["silu"],
+        "default": ["silu", "relu2(x)"],
         "bias_fused_weights": [CLAMPED_SWIGLU],
         "fp8_fused_weights": ["silu"],
         "fp8_fused_weights_dynamic": ["silu"],

@@ -14,14 +14,15 @@ from gaudi_compile.compat.operators import schema_of
 from gaudi_compile.errors import GaudiCompileError
 from gaudi_compile.ir import Spec
 from gaudi_compile.ops import Fp8Moe, Moe
-from gaudi_compile.ops.moe import CLAMPED_SWIGLU
+from gaudi_compile.ops.activations import CLAMPED_SWIGLU
 from gaudi_compile.passes.lower import known_value
 from gaudi_compile.targets.hpu import chip, fp8
 from gaudi_compile.targets.hpu.small_ops import is_served
 
 EXPERTS_PER_CALL = 64
 # Gaudi's "gelu" is the tanh form.
-ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu_tanh": "gelu"}
+_SQUARED = "relu2(x)"  # has no gate, but is `relu(x) * x`: the one weight is passed as both
+ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu_tanh": "gelu", _SQUARED: "relu"}
 
 Each = Callable[[Any], list[Tensor | float]]
 
@@ -31,10 +32,12 @@ def overload(call: Moe[Tensor] | Moe[Spec]) -> str | None:
     is_clamped = call.activation == CLAMPED_SWIGLU and call.interleaved
     has_bias = call.gate_up_bias is not None or call.down_bias is not None
     is_plain = call.activation in _activations() and not has_bias
+    if call.activation == _SQUARED and isinstance(call, Fp8Moe):
+        return None
     if not is_served(call.x) or not (is_clamped or is_plain) or would_hang(call):
         return None
     if not isinstance(call, Fp8Moe):
-        plain = "default" if call.interleaved else "fused_weights"
+        plain = "default" if call.interleaved or call.activation == _SQUARED else "fused_weights"
         return "bias_fused_weights" if is_clamped else plain
     scales = (call.x_scale, call.hidden_scale, call.gate_up_scale, call.down_scale)
     ending = "_scalars" if all(known_value(scale) is not None for scale in scales) else ""
@@ -74,7 +77,9 @@ def lower(call: Moe[Tensor]) -> Tensor | None:
     matrices = [call.gate_up, call.down]
     # The plain form also takes weights that lie in memory as [in, out].
     out_by_in = name != "fused_weights" or not all(w.mT.is_contiguous() for w in matrices)
-    if name == "default":
+    if call.activation == _SQUARED:
+        matrices = [call.gate_up, *matrices]
+    elif name == "default":
         matrices = [call.gate_up[:, 0::2], call.gate_up[:, 1::2], call.down]
     matrices = [(w if out_by_in else w.mT).contiguous() for w in matrices]
 

@@ -27,7 +27,7 @@ from gaudi_compile.ops import (
     ShortConv,
     StoredLinear,
 )
-from gaudi_compile.ops.moe import CLAMPED_SWIGLU
+from gaudi_compile.ops.activations import CLAMPED_SWIGLU
 from gaudi_compile.options import Options
 from gaudi_compile.passes.lower import Lowerings, input_specs, trace
 from gaudi_compile.passes.outline import Region

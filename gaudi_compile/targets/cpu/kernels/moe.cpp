@@ -2,7 +2,7 @@
 //
 // out[t] is the sum over k of weights[t, k] * down[e](activation(gate_up[e](x[t]))), where
 // e = ids[t, k]. An id outside 0..E-1 adds nothing. Gate and up are the two halves of gate_up's
-// output, or its even and odd entries if `interleaved`.
+// output, or its even and odd entries if `interleaved`. An activation such as "relu2(x)" has no up.
 //
 // With `x_scale` (0-dim or [T, 1]), x is rounded to fp8 as in linear, and each row h of hidden
 // activations becomes round8(h * (1 / s), fp8_limit) * s, where s is `hidden_scale[e]` if given and
@@ -154,7 +154,7 @@ struct Moe {
   int64_t x_stride, tokens, width, inner;
   Projection gate_up, down;
   Activation activation;
-  bool interleaved;
+  bool interleaved, has_up;
   Routing routing;
   RowScales x_scales;
   Values hidden_scales;
@@ -180,6 +180,8 @@ struct Moe {
       gate_up.apply(group.expert, rows, group.rows, 2 * begin, 2 * end, z, ld, scales);
     } else {
       gate_up.apply(group.expert, rows, group.rows, begin, end, z, ld, scales);
+    }
+    if (has_up && !interleaved) {
       gate_up.apply(group.expert, rows, group.rows, inner + begin, inner + end, z + half, ld,
                     scales);
     }
@@ -192,7 +194,7 @@ struct Moe {
           up = shuffle(a, b, [](int lane) { return 2 * lane + 1; }, Lanes{});
         } else {
           gate = load(z + j);
-          up = load(z + half + j);
+          up = has_up ? load(z + half + j) : splat(1.f);
         }
         store(hidden + (group.first + i) * inner + begin + j, activation(gate, up), count - j);
       }
@@ -281,7 +283,9 @@ Tensor moe(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tens
   check_shape(ids, {tokens, ids.size(1)}, "moe: ids");
   check_shape(weights, ids.sizes(), "moe: weights");
   check_shape(down, {experts, width, inner}, "moe: down");
-  check_shape(gate_up, {experts, 2 * inner, width}, "moe: gate_up");
+  const bool has_up = !activation.ends_with("(x)");
+  if (!has_up) activation.remove_suffix(3);
+  check_shape(gate_up, {experts, (1 + has_up) * inner, width}, "moe: gate_up");
   if (given(hidden_scale)) {
     TORCH_CHECK(given(x_scale), "moe: hidden_scale needs x_scale");
     check_fp32(*hidden_scale, "moe: hidden_scale");
@@ -295,7 +299,8 @@ Tensor moe(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tens
                   Projection(gate_up, gate_up_bias, gate_up_scale, "moe: gate_up"),
                   Projection(down, down_bias, down_scale, "moe: down"),
                   {parse_activation(activation), float(alpha), float(limit)},
-                  interleaved,
+                  interleaved && has_up,
+                  has_up,
                   route(ids, weights, experts),
                   RowScales(x, x_scale, fp8_limit, "moe: x_scale", "moe: fp8_limit"),
                   given(hidden_scale) ? Values(*hidden_scale) : Values()};
