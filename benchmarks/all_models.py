@@ -19,11 +19,13 @@ import gc
 import json
 import logging
 import multiprocessing
+import multiprocessing.connection
 import resource
 import sys
+import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -46,10 +48,11 @@ import helpers  # noqa: E402
 import zoo  # noqa: E402
 
 PROMPT_LENGTHS, STEPS, BUCKET_SIZE = [9, 14, 5], 5, 16
+OTHER_LENGTHS = [13, 6, 10, 8]  # another length and batch, in the same buckets
 MEMORY_LIMIT, MOST_PARAMETERS = 6 * 2**30, 100_000_000
 HEAVY_OPS = ("conv", "mm", "linear", "softmax", "attention", "sdpa")
 DETAILS = ROOT / "build" / "all_models"
-Run = Callable[[Any], torch.Tensor]
+Run = Callable[[Any, int], torch.Tensor]  # takes a model, and 0 or 1 for one of two requests
 
 
 class AttentionCounter(torch.overrides.TorchFunctionMode):
@@ -93,14 +96,14 @@ def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
         raise ValueError(f"the shrunken config still has {size / 1e6:.0f} million parameters")
     with mock.patch.object(zoo, "_draw", _draw):
         model = zoo.build(model_type, config).to("hpu")
-    inputs = helpers.batch(PROMPT_LENGTHS, "hpu")
+    requests = [helpers.batch(lengths, "hpu") for lengths in (PROMPT_LENGTHS, OTHER_LENGTHS)]
     settings = {"do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
 
-    def run(model: Any, steps: int = STEPS) -> torch.Tensor:
-        return torch.stack(helpers.generate(model, inputs, steps, **settings).logits)
+    def run(model: Any, request: int, steps: int = STEPS) -> torch.Tensor:
+        return torch.stack(helpers.generate(model, requests[request], steps, **settings).logits)
 
     with AttentionCounter() as attention:
-        run(model, 1)
+        run(model, 0, steps=1)
     return model, run, attention.count
 
 
@@ -110,16 +113,18 @@ def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
     try:
         save({"outcome": outcome, "reason": "the stock model ran out of time or memory"})
         model, run, blocks = real.load(name) if name in real.MODELS else small_model(name)
-        stock = run(model).cpu()
-        if stock.isnan().any() or not torch.equal(stock, run(model).cpu()):
+        stock = torch.cat([run(model, 0), run(model, 1)], 1).cpu()
+        first = run(model, 0).cpu()
+        if stock.isnan().any() or not torch.equal(stock[:, : first.shape[1]], first):
             raise ValueError("the stock logits are NaN or differ from run to run")
         outcome = "crash"
         save({"outcome": outcome, "reason": "it died or ran out of time"})
         compiled = helpers.compiled(model, bucket_size=BUCKET_SIZE)
         with gaudi_compile.record() as report:
-            ours = run(compiled).cpu()
+            first = run(compiled, 0)
         with emulator.count() as counts:  # the first run also holds the kernels' self-checks
-            run(compiled)
+            second = run(compiled, 1)
+        ours = torch.cat([first, second], 1).cpu()
         loose = sorted(op for op in counts.eager_ops if any(word in op for word in HEAVY_OPS))
         error = torch.where(ours == stock, 0, ours - stock).abs().max().item()
     except Exception as failure:  # noqa: BLE001  (whatever a model raises is its result)
@@ -129,26 +134,37 @@ def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
     is_exact = error <= helpers.TOLERANCE and torch.equal(ours.argmax(-1), stock.argmax(-1))
     outcome = "exact" if is_exact else "wrong"
     found = {"error": error, "attention_blocks": blocks, "op_by_op": loose}
+    found |= {"new_recipes": counts.recipes_compiled, "left_recipe": counts.left_recipe}
     save({"outcome": outcome, **found, **report.to_dict()})
 
 
-def in_a_child(name: str, path: Path, seconds: int) -> None:
-    pending = path.with_suffix(".pending")
+def _child(name: str, seconds: int) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+    compare(name, lambda result: _details(name).write_text(json.dumps(result, indent=1)))
 
-    def save(result: dict[str, Any]) -> None:
-        pending.write_text(json.dumps(result, indent=1))
 
-    def child() -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
-        resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
-        compare(name, save)
+def _details(name: str) -> Path:
+    return DETAILS / f"{name.replace('/', '--')}.json"
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(5 * seconds)  # one that hangs uses no CPU time
-    process.kill()
-    process.join()
-    pending.replace(path)
+
+def in_children(names: Sequence[str], jobs: int, seconds: int) -> Iterator[str]:
+    """Gives each name once its details are written."""
+    waiting, fork = list(names), multiprocessing.get_context("fork")
+    running: dict[str, tuple[multiprocessing.process.BaseProcess, float]] = {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            name = waiting.pop(0)
+            child = fork.Process(target=_child, args=(name, seconds), daemon=True)
+            child.start()
+            running[name] = child, time.monotonic() + 5 * seconds  # one that hangs uses no CPU time
+        multiprocessing.connection.wait([child.sentinel for child, _ in running.values()], seconds)
+        for name, (child, deadline) in list(running.items()):
+            if not child.is_alive() or time.monotonic() > deadline:
+                child.kill()
+                child.join()
+                del running[name]
+                yield name
 
 
 def prepare() -> None:
@@ -172,6 +188,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="model types to run again")
     parser.add_argument("--retry", action="store_true")
     parser.add_argument("--real", action="store_true")
+    parser.add_argument("--jobs", type=int, default=1, help="models to run at once")
     parser.add_argument("--seconds", type=int, default=300, help="CPU time limit for one model")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/results/models.json")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "models.md")
@@ -197,10 +214,8 @@ def main() -> int:
     if names:
         DETAILS.mkdir(parents=True, exist_ok=True)
         prepare()
-    for name in names:
-        path = DETAILS / f"{name.replace('/', '--')}.json"
-        in_a_child(name, path, args.seconds)
-        results[name] = page.summary(json.loads(path.read_text()))
+    for name in in_children(names, args.jobs, args.seconds):
+        results[name] = page.summary(json.loads(_details(name).read_text()))
         print(page.row(name, results[name]), flush=True)
         save()
     save()

@@ -18,7 +18,15 @@ _OUTCOMES = {
     "unbuilt": "No small stock model could be built and run",
     "not run": "Not run yet",
 }
-_HEADER = "| Model | Exact | Fused | Bucketed | Rewrites, or why not |\n|---|---|---|---|---|"
+_SCANS = {"delta_rule", "ssd_scan", "selective_scan"}
+_FUSED_OPS = {
+    "sdpa_recomp_fwd": "attention",
+    "rotary_pos_embedding": "rope",
+    "mixture_of_experts": "moe",
+    "causal_conv1d_update": "short_conv",
+}
+_COLUMNS = ["Model", "Exact", "Fused", "Bucketed", "Gaudi's kernels", "Plain ops", "Why not"]
+_HEADER = f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|"
 _PAGE = """\
 # Models
 
@@ -29,15 +37,20 @@ with torch {torch} and transformers {transformers}. See the
 For each causal-LM type that transformers registers, the command shrinks the default config to
 one layer of each kind that it lists, and builds it with random weights and the type's default
 attention. It generates 5 tokens for a left-padded batch of 3, across a bucket boundary, stock and
-compiled. A checkpoint whose config turns on other features can trace to another graph.
+compiled, and then for another batch and length in the same buckets. A checkpoint whose config turns
+on other features can trace to another graph.
 
 The command runs the types that `benchmarks/results/models.json` lacks, so it can be stopped and
-resumed. Delete that file to run all again, which takes about two hours on one core.
+resumed. Delete that file to run all again, which takes about an hour with `--jobs 2`.
 
-- **Exact**: the same tokens as stock, and fp32 logits within 1e-3.
+- **Exact**: the same tokens as stock, and fp32 logits within 1e-3, in both requests.
 - **Fused**: no graph break, no pattern refused, and one fused op for each attention block that the
-  stock model runs. A model with no attention does not count as fused.
-- **Bucketed**: every graph is compiled at bucket sizes.
+  stock model runs. The emulator ran no matmul, convolution, softmax or attention outside a program.
+  A model with no attention counts if its scan is fused.
+- **Bucketed**: every graph is compiled at bucket sizes, and the emulator compiled nothing for the
+  second request.
+- **Gaudi's kernels** are the fused ops that become a kernel of Intel's. **Plain ops** are those for
+  which Gaudi has none, and which run as ordinary ops inside the same program.
 
 | Result | Types |
 |---|---|
@@ -49,8 +62,7 @@ resumed. Delete that file to run all again, which takes about two hours on one c
 
 ## Trained encoder, encoder-decoder and vision models
 
-An encoder-decoder model runs through `generate`, which calls the encoder by itself. It counts as
-fused only if the emulator ran no matmul, convolution, softmax or attention outside a recipe.
+An encoder-decoder model runs through `generate`, which calls the encoder by itself.
 
 {trained}
 """
@@ -64,15 +76,25 @@ def _unfused(result: Result) -> list[str]:
     if result["op_by_op"]:
         reasons.append(f"these ran op by op: {', '.join(result['op_by_op'])}")
     fused = max((graph["rewrites"].get("attention", 0) for graph in graphs), default=0)
-    if not blocks:
-        reasons.append("it has no softmax attention")
+    if not blocks and not any(_SCANS & graph["rewrites"].keys() for graph in graphs):
+        reasons.append("it has no softmax attention, and no scan that is fused")
     elif fused < blocks and not reasons:
         reasons.append(f"{fused} of {blocks} attention blocks are fused")
     return reasons
 
 
 def _is_bucketed(result: Result) -> bool:
-    return bool(result["graphs"]) and all(graph["bucketed"] for graph in result["graphs"])
+    graphs = result["graphs"]
+    return bool(graphs) and all(g["bucketed"] for g in graphs) and not result["new_recipes"]
+
+
+def _kernels_and_plain(graphs: list[Result]) -> tuple[str, str]:
+    """A name is in both if only some of its ops have a kernel."""
+    plain = {entry["pattern"] for graph in graphs for entry in graph["without_kernel"]}
+    kernels = {name.partition(".")[0] for graph in graphs for name in graph["kernels"]}
+    return ", ".join(sorted({_FUSED_OPS.get(name, name) for name in kernels})), ", ".join(
+        sorted(plain)
+    )
 
 
 def summary(result: Result) -> Result:
@@ -82,13 +104,17 @@ def summary(result: Result) -> Result:
     graphs, unfused = result["graphs"], _unfused(result)
     padding = [r["reason"] for g in graphs for r in g["refusals"] if r["pattern"] == "padding"]
     notes = list(dict.fromkeys(unfused + padding))[:3]
-    notes = notes or [", ".join(sorted({name for g in graphs for name in g["rewrites"]}))]
+    if result["new_recipes"] and not notes:
+        notes = ["the second request was compiled for"]
+    kernels, plain = _kernels_and_plain(graphs)
     if result["outcome"] == "wrong":
         notes.insert(0, f"logits differ by {result['error']:.2g}")
     return {
         "outcome": result["outcome"],
         "fused": not unfused,
         "bucketed": _is_bucketed(result),
+        "kernels": kernels,
+        "plain": plain,
         "notes": "; ".join(map(_cell, notes)),
     }
 
@@ -104,14 +130,15 @@ def _cell(text: str) -> str:
 
 def row(name: str, result: Result | None) -> str:
     if result is None:
-        return f"| {name} | | | | not run yet |"
+        return f"| {name} | | | | | | not run yet |"
     if result["outcome"] == "unbuilt":
-        return f"| {name} | | | | no stock model: {result['notes']} |"
+        return f"| {name} | | | | | | no stock model: {result['notes']} |"
     if result["outcome"] == "crash":
-        return f"| {name} | **fails** | | | {result['notes']} |"
+        return f"| {name} | **fails** | | | | | {result['notes']} |"
     exact = "yes" if result["outcome"] == "exact" else "**no**"
     fused, bucketed = ("yes" if result[key] else "no" for key in ("fused", "bucketed"))
-    return f"| {name} | {exact} | {fused} | {bucketed} | {result['notes']} |"
+    cells = (name, exact, fused, bucketed, result["kernels"], result["plain"], result["notes"])
+    return f"| {' | '.join(cells)} |"
 
 
 def render(small: dict[str, Result | None], trained: dict[str, Result | None]) -> str:

@@ -20,20 +20,21 @@ MODELS = {
 }
 
 
-def load(name: str) -> tuple[Any, Callable[[Any], torch.Tensor], int]:
+def load(name: str) -> tuple[Any, Callable[[Any, int], torch.Tensor], int]:
     auto_class, blocks = MODELS[name]
     model = getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32)
     torch.manual_seed(0)
     if model.main_input_name == "input_ids":
-        inputs = helpers.batch([9, 14, 5], "hpu", side="right")
+        requests = [helpers.batch(n, "hpu", side="right") for n in ([9, 14, 5], [13, 6, 10, 8])]
     else:
-        sizes = (3, 3, 224, 224) if model.main_input_name == "pixel_values" else (1, 80, 3000)
-        inputs = {model.main_input_name: torch.randn(sizes).to("hpu")}
+        sizes = (3, 224, 224) if model.main_input_name == "pixel_values" else (80, 3000)
+        requests = [{model.main_input_name: torch.randn(n, *sizes).to("hpu")} for n in (3, 4)]
 
     @torch.no_grad()
-    def run(model: Any) -> torch.Tensor:
+    def run(model: Any, request: int) -> torch.Tensor:
+        inputs = requests[request]
         if not model.can_generate():
-            return model(**inputs).logits
+            return model(**inputs).logits.flatten(0, -2).unsqueeze(0)
         return torch.stack(helpers.generate(model, inputs, 5, min_new_tokens=5)["logits"])
 
     return model.eval().to("hpu"), run, blocks

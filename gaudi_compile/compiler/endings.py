@@ -40,7 +40,7 @@ from gaudi_compile.targets import Target
 from gaudi_compile.targets.base import attempt
 
 IDS, NOISE, SCORES = LoopSlab("ids"), LoopSlab("noise"), LoopSlab("scores")
-# The token, whether the row goes on, whether its probabilities were NaN, and whether any row goes on.
+# The token, and whether the row goes on, its probabilities were NaN, and any row goes on.
 STATUS_COLUMNS = 4
 MOST_TRACES = 64  # that are kept for one kind of ending
 MOST_FAILURES = 4  # in a row, after which a kind is not traced again

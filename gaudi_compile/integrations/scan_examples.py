@@ -1,4 +1,4 @@
-"""Calls on which a stand-in must agree with transformers' scan: a bare one, and one with all options."""
+"""Calls on which a stand-in must agree with transformers' scan: one bare, one with all options."""
 
 from __future__ import annotations
 

@@ -3,8 +3,6 @@
 What must not act on padding, such as a step's bias and softplus, stays outside the fused op.
 """
 
-# ruff: noqa: N803
-
 from __future__ import annotations
 
 import math

@@ -43,7 +43,9 @@ def only_passes_on(model: object, kwargs: Mapping[str, object], changing: Collec
         return False
     twin: object = object.__new__(_twin_class(type(model)))
     vars(twin).update(vars(model))
-    sealed = {name: _Sealed() for name in ("input_ids", *changing) if kwargs.get(name, 1) is not None}
+    sealed = {
+        name: _Sealed() for name in ("input_ids", *changing) if kwargs.get(name, 1) is not None
+    }
     given = {**kwargs, **sealed, "next_sequence_length": 1}
     made, _ = attempt(lambda: method(twin, given.pop("input_ids"), **given))
     if not isinstance(made, dict) or made.get("next_sequence_length") != 1:

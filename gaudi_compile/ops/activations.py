@@ -1,7 +1,7 @@
 """What lies between an expert's two projections.
 
-It is the name of a function that gates, such as ``silu`` for ``silu(gate) * up``, or else a formula:
-of ``gate`` and ``up``, or for experts that have no gate of ``x``, such as ``relu2(x)``.
+It is the name of a function that gates, such as ``silu`` for ``silu(gate) * up``, or else a
+formula of ``gate`` and ``up``. For experts with no gate it is one of ``x``, such as ``relu2(x)``.
 """
 
 from __future__ import annotations

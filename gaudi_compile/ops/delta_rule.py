@@ -1,4 +1,4 @@
-"""The gated delta rule, with one decay for each head or, as in KDA, for each channel of the keys."""
+"""The gated delta rule, with a decay for each head or, as in KDA, for each channel of the keys."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _identity(size: int, like: Tensor) -> Tensor:
 
 
 def _halves(like: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """For blocks of 2, 4, ... tokens: half their size, and where a later half meets its earlier one.
+    """For blocks of 2, 4, ... tokens: half their size, and where a later half meets the earlier.
 
     Together these cover all that lies below the diagonal, once.
     """

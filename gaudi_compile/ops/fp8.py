@@ -115,7 +115,9 @@ class Fp8Moe(Moe[T]):
         )
         x, limit = self.x, self.fp8_limit
         x = x.float() if self.x_scale is None else rounded(x, self.x_scale, limit) * self.x_scale
-        hidden = activated(each_expert(to.rows(x), gate_up, to.take(self.gate_up_bias)), *self.gating)
+        hidden = activated(
+            each_expert(to.rows(x), gate_up, to.take(self.gate_up_bias)), *self.gating
+        )
         if self.x_scale is not None:
             if self.hidden_scale is None:
                 scale = (hidden.abs().amax(-1, keepdim=True) + 1e-8) / limit

@@ -12,7 +12,7 @@ from gaudi_compile.ops.library import FusedOp, T, define, summing_dtype
 
 @define("short_conv")
 class ShortConv(FusedOp[T]):
-    """x is ``[B, T, C]`` and ``weight`` ``[W, C]``. ``past`` is the W - 1 rows before x, or zeros."""
+    """x is ``[B, T, C]``, ``weight`` ``[W, C]``, and ``past`` the W - 1 rows before x, or zeros."""
 
     x: T
     past: T | None

@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from gaudi_compile.ir import Builder, Origin, Spec, aten, facts, outputs, spec
-from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ir.graphs import copy_of, inputs, outputs_by_role, set_outputs
+from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ir.roles import LoopSlab, Recurrent, Role, TrueSizes
 
 # The first column of the status holds the tokens, and this one says whether any row is unfinished.
@@ -80,7 +80,7 @@ def join(model: fx.Graph, joint: Joint) -> fx.Graph:
 
 
 def _hold_states_past_the_end(graph: fx.Graph, status: fx.Node) -> None:
-    """The host may launch a step too many, and a write to a recurrent state cannot be taken back."""
+    """The host may launch a step too many, and a recurrent state cannot be stepped back."""
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     stores = [node for node in copies if isinstance(facts.role(operand(node)), Recurrent)]
     if not stores:

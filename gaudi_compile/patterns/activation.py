@@ -119,7 +119,9 @@ def _formula(node: Any, sources: _Sources) -> Any:
         low = -sympy.oo if a.get("min") is None else _formula(a["min"], sources)
         high = sympy.oo if a.get("max") is None else _formula(a["max"], sources)
         return CLAMP(_formula(a["self"], sources), low, high)
-    raise Refused(f"the experts' activation uses {name}, which is not elementwise or not one that we know")
+    raise Refused(
+        f"the experts' activation uses {name}, which is not elementwise or not one that we know"
+    )
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -1,7 +1,7 @@
 """A short causal convolution of each channel by itself, with the SiLU after it.
 
-    conv1d(x, weight, bias, padding=W - 1, groups=C)[..., :T]
-    conv1d(cat([past, x], -1), weight, bias, groups=C)[..., -T:]
+conv1d(x, weight, bias, padding=W - 1, groups=C)[..., :T]
+conv1d(cat([past, x], -1), weight, bias, groups=C)[..., -T:]
 """
 
 from __future__ import annotations

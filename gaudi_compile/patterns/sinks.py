@@ -1,7 +1,7 @@
 """A sink: one more score for each head, which takes its share of the softmax and has no value.
 
-    softmax(cat([scores, sinks]))[..., :-1] @ v
-    (softmax(scores) @ v) * sigmoid(logsumexp(scores) - sinks)
+softmax(cat([scores, sinks]))[..., :-1] @ v
+(softmax(scores) @ v) * sigmoid(logsumexp(scores) - sinks)
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Scaling:
 
 
 def from_scaling(scores: list[fx.Node], result: fx.Node) -> Scaling | None:
-    """``scores`` are the softmax's input in each of its dtypes, and ``result`` is the weighted sum."""
+    """``scores`` are the softmax's input in each dtype, and ``result`` is the weighted sum."""
     totals = [user for each in scores for user in each.users if is_op(user, aten.logsumexp)]
     product = only_user(result)
     if len(totals) != 1 or not is_plain(product, aten.mul) or len(shape(result)) != 4:

@@ -1,7 +1,7 @@
 """Slabs for recurrent states. The caller's tensor is a view of the first rows of its slab.
 
-Steps then update it where it lies. Any other tensor, such as a copy of a cache's, is copied to a slab
-for the length of the call, or of the decode loop, and back again.
+Steps then update it where it lies. Any other tensor, such as a copy of a cache's, is copied to a
+slab for the length of the call, or of the decode loop, and back again.
 """
 
 from __future__ import annotations

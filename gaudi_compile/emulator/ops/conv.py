@@ -27,7 +27,9 @@ def _fake(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
 def _run(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     rows = torch.cat([call.conv_state, call.x], 1)
     weight, bias = call.weight.T.unsqueeze(1).float(), call.bias
-    out = F.conv1d(rows.mT.float(), weight, None if bias is None else bias.float(), groups=len(weight))
+    out = F.conv1d(
+        rows.mT.float(), weight, None if bias is None else bias.float(), groups=len(weight)
+    )
     out = F.silu(out) if call.activation else out
     return out.mT.to(call.x.dtype).contiguous(), rows[:, call.x.shape[1] :].contiguous()
 

@@ -25,8 +25,8 @@ from gaudi_compile.ops import (
     Quantize,
     gaudi,
 )
-from gaudi_compile.ops.fp8_casts import FP8
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
+from gaudi_compile.ops.fp8_casts import FP8
 from gaudi_compile.patterns.kv_append import last_rows
 from gaudi_compile.quant import scales
 from gaudi_compile.quant.config import QuantConfig
