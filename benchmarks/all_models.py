@@ -43,6 +43,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 import all_models_configs as configs  # noqa: E402
 import all_models_page as page  # noqa: E402
 import all_models_real as real  # noqa: E402
+import all_models_special as special  # noqa: E402
 
 import helpers  # noqa: E402
 import zoo  # noqa: E402
@@ -87,21 +88,28 @@ def _draw(model: Any, path: str, old: torch.Tensor, seed: int, draw: Any = zoo._
         return old
 
 
-def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
+def _from_config(model_type: str, config: dict[str, Any]) -> Any:
+    if special.is_audio_decoder(model_type):
+        return special.audio_decoder(model_type)
     small = {"vocab_size": zoo.VOCAB_SIZE, "pad_token_id": zoo.PAD_TOKEN_ID, **config}
     with torch.device("meta"):
         config_only = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(small))
         size = transformers.AutoModelForCausalLM.from_config(config_only).num_parameters()
     if size > MOST_PARAMETERS:
         raise ValueError(f"the shrunken config still has {size / 1e6:.0f} million parameters")
-    with mock.patch.object(zoo, "_draw", _draw):
-        model = zoo.build(model_type, config).to("hpu")
+    return zoo.build(model_type, config)
+
+
+def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
+    with mock.patch.object(zoo, "_draw", _draw), special.without_timm():
+        model = _from_config(model_type, config).to("hpu")
     requests = [helpers.batch(lengths, "hpu") for lengths in (PROMPT_LENGTHS, OTHER_LENGTHS)]
     settings = {"do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
 
-    def run(model: Any, request: int, steps: int = STEPS) -> torch.Tensor:
+    def generate(model: Any, request: int, steps: int = STEPS) -> torch.Tensor:
         return torch.stack(helpers.generate(model, requests[request], steps, **settings).logits)
 
+    run = special.drafting(model, requests) if model_type in special.DRAFTERS else generate
     with AttentionCounter() as attention:
         run(model, 0, steps=1)
     return model, run, attention.count

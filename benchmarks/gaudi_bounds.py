@@ -10,6 +10,7 @@ import multiprocessing
 import re
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,9 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
     "GPT-OSS 20B": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "DeepSeek-V3": {"model_type": "deepseek_v3", "max_position_embeddings": 163840},
+    "Qwen3.5 9B": {"model_type": "qwen3_5_text", "max_position_embeddings": 262144},
 }  # fmt: skip
+HYBRID = "Qwen3.5 9B"
 RANKS = {"DeepSeek-V3": 8}
 # Scales change no byte count. Intel's runs leave the output layer in bf16.
 FP8 = {
@@ -77,9 +80,11 @@ class Job:
 
 def jobs() -> list[Job]:
     plain = tuple((batch, n, n, None) for batch in (1, 64) for n in (128, 2048))
-    found = [
-        Job("gaudi3", name, "bf16", plain) for name in reversed(CONFIGS) if name != "Llama 2 7B"
-    ]
+    others = ("Llama 2 7B", HYBRID)
+    found = [Job("gaudi3", name, "bf16", plain) for name in reversed(CONFIGS) if name not in others]
+    # The first size pays for the traces, so that the others' times can be compared.
+    prompts = tuple((1, length, 128, None) for length in (128, 2048, 32768))
+    found.append(Job("gaudi2", HYBRID, "bf16", prompts))
     for (chip, name), cells in INTEL.items():
         sizes = tuple((b, *pair, speed) for (b, speed), pair in zip(cells, LENGTHS, strict=True))
         found.append(Job(chip, name, "fp8", sizes))
@@ -90,7 +95,7 @@ def jobs() -> list[Job]:
 
 
 def ideal_step_bytes(model: Any, batch: int, length: int, new_tokens: int) -> float:
-    """The weights that a step touches and its true cache, from the parameters and the config."""
+    """The weights that a step touches, its true cache, and its states read and written once."""
     config, weights = model.config, 0.0
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     for parameter in model.parameters():
@@ -111,8 +116,18 @@ def ideal_step_bytes(model: Any, batch: int, length: int, new_tokens: int) -> fl
     window = getattr(config, "sliding_window", None) or sys.maxsize
     kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
     lengths = range(length + 1, length + new_tokens)
-    rows = sum(min(n, window) if "sliding" in kind else n for kind in kinds for n in lengths)
-    return weights + 2 * batch * width * rows / len(lengths)
+    attending = [kind for kind in kinds if kind != "linear_attention"]
+    rows = sum(min(n, window) if "sliding" in kind else n for kind in attending for n in lengths)
+    states = (len(kinds) - len(attending)) * _state_bytes(config) if attending != kinds else 0
+    return weights + batch * (2 * width * rows / len(lengths) + 2 * states)
+
+
+def _state_bytes(config: Any) -> int:
+    """Of a gated delta layer: its fp32 matrices and its convolution's rows."""
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    rows = (2 * keys + values) * config.linear_conv_kernel_dim
+    return 4 * values * config.linear_key_head_dim + 2 * rows
 
 
 def run(job: Job, layers: int | None) -> list[Row]:
@@ -133,10 +148,12 @@ def run(job: Job, layers: int | None) -> list[Row]:
         model = loading.load_model(folder, how, machine.device, weights=False)
     rows, options = [], FP8 if job.dtype == "fp8" else {}
     for batch, length, new_tokens, reported in job.sizes:
+        start = time.perf_counter()
         with tracing.inspecting(str(job)), gaudi_compile.record() as report:
             found = bound.bound(model, options, machine.figures, batch, length, new_tokens)
         row = {**vars(job), "sizes": f"{batch} x {length}/{new_tokens}", "reported": reported}
         row |= {"bound": found, "warnings": report.to_dict()["warnings"]}
+        row["seconds_to_lower"] = time.perf_counter() - start
         if reported is None:
             row["ideal_bytes"] = ideal_step_bytes(model, batch, length, new_tokens)
         rows.append(row)
@@ -160,9 +177,12 @@ def tables(rows: list[Row]) -> dict[str, str]:
         )
 
     ratios: dict[str, dict[str, str]] = {}
-    speeds = []
+    speeds, hybrid = [], []
     for row in rows:
         found, memory = row["bound"], row["bound"]["memory"]
+        if row["model"] == HYBRID:
+            hybrid.append([row["sizes"], f"{over_ideal(row):.3f}", f"{row['seconds_to_lower']:.0f}"])
+            continue
         if row["reported"] is None:
             ratios.setdefault(row["model"], {})[row["sizes"]] = f"{over_ideal(row):.3f}"
             continue
@@ -184,6 +204,7 @@ def tables(rows: list[Row]) -> dict[str, str]:
         "bytes": table(
             ["Model", *sizes], [[name, *cells.values()] for name, cells in ratios.items()]
         ),
+        "hybrid": table(["Batch x in/out", "Step bytes over the ideal", "Lowering, s"], hybrid),
         "speeds": table(header, speeds),
     }
 

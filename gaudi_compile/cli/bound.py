@@ -20,6 +20,8 @@ from gaudi_compile.cli import dry_run, tracing
 from gaudi_compile.cli.dry_run import Priced
 from gaudi_compile.compat import fakes
 from gaudi_compile.integrations import traffic
+from gaudi_compile.ir import spec
+from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.runtime import requests
 from gaudi_compile.runtime.memory import size_of
 from gaudi_compile.targets import ChipFigures
@@ -70,11 +72,11 @@ def _priced_calls(
     has_real_weights = not fakes.are_in_use(weights)
 
     def run(past: int, new: int) -> list[Priced]:
-        inputs = tracing.step_inputs(model, batch, past, new, cache)
+        given = tracing.step_inputs(model, batch, past, new, cache)
         if has_real_weights:  # or the original graph would really run, at full size
-            inputs = {k: fakes.like(v, ()) if torch.is_tensor(v) else v for k, v in inputs.items()}
+            given = {k: fakes.like(v, ()) if torch.is_tensor(v) else v for k, v in given.items()}
         with dry_run.pricing() as calls, requests.stating(requests.Request(final, True)):
-            compiled(**inputs)
+            compiled(**given)
         if not calls:
             raise NoBound("none of its graphs becomes a program")
         return calls
@@ -154,6 +156,11 @@ def _slab_bytes(calls: Sequence[Priced], after: bool) -> int:
     return sum(size_of(s.specs(s.next_capacity if after else s.capacity)) for s in opened)
 
 
+def _state_bytes(priced: Priced) -> int:
+    given, states = inputs(priced.runner.plan.graph), priced.call.bucket.shapes.states
+    return size_of([spec(given[at]).like(sizes) for at, sizes in states.items()])
+
+
 def _bytes_left_behind(calls: Sequence[Priced], lengths: range) -> int:
     """Of the slabs that these calls' ones have replaced. Both are held while the rows move."""
     opened = [slabs for priced in calls for slabs in priced.call.opened]
@@ -177,10 +184,11 @@ def _memory(
     for calls in marked.values():
         beside = max(_bytes_left_behind(calls, lengths), *(priced.cost.peak for priced in calls))
         peaks.append(_slab_bytes(calls, after=False) + beside)
+    states = sum(map(_state_bytes, last))
     return {
         "weight_bytes": weights,
-        "kv_bytes": cache,
+        "kv_bytes": cache + states,
         "activation_bytes": max(peaks) - cache,
         "device_bytes": chip.memory,
-        "fits": weights + max(peaks) <= chip.memory,
+        "fits": weights + states + max(peaks) <= chip.memory,
     }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gaudi_compile.compat.distributed import local
+from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.compiler.buckets import batch_ladder, has_default_lengths, length_ladder
 from gaudi_compile.options import Options
 from gaudi_compile.quant.tensor import Fp8Tensor
@@ -32,6 +33,8 @@ def cache_bytes(cache: Any, options: Options, batch: int, length: int) -> int:
         for held in (getattr(layer, "keys", None), getattr(layer, "values", None)):
             if held is not None and held.ndim == 4:
                 total += ladder(rows) * held.shape[1] * held.shape[3] * _item_size(held)
+        states = [getattr(layer, name, None) for name in ("conv_states", "recurrent_states")]
+        total += sum(x[0].nbytes for x in tree_leaves(states) if x is not None)
     return total * batch_ladder(options)(batch)
 
 

@@ -127,7 +127,7 @@ def _choose(
     coarse_batches, coarse = batch_ladder(options), length_ladder(options)
     prompts = _as_warmed(prompt_ladder(options), coarse, warmed.prompts if warmed else ())
     stated = options.max_length + 1 if options.max_length else 0
-    if not cost.per_token:
+    if not cost.per_token and not cost.per_row:
         return Ladders(coarse_batches, prompts, coarse, stated)
     final_length = max(final_length, warmed.final_length if warmed else 0)
 
@@ -137,9 +137,11 @@ def _choose(
         return _as_warmed(fine, coarse_batches, warmed.batches if warmed else ())
 
     def slab_bytes(rows: int, length: int) -> int:
-        return rows * length * cost.per_token
+        return rows * (length * cost.per_token + cost.per_row)
 
     batch_of = batches(lambda n: min(coarse_batches(n), round_up(max(n, 1), _batch_step(cost, n))))
+    if not cost.per_token:
+        return Ladders(batch_of, prompts, coarse, stated)
     if not has_default_lengths(options):
         return Ladders(batch_of, coarse, coarse, stated)
     step = functools.partial(_length_step, cost, batch_of(batch))
@@ -172,7 +174,7 @@ def _length_step(cost: StepBytes, batch: int, length: int) -> int:
 
 
 def _batch_step(cost: StepBytes, batch: int) -> int:
-    row, below = _TYPICAL_CONTEXT * cost.per_token, power_below(batch - 1)
+    row, below = _TYPICAL_CONTEXT * cost.per_token + 2 * cost.per_row, power_below(batch - 1)
     total = cost.apart_from_cache(below) + row * below
     return max(power_below(_BATCH_SHARE * total / row), _FINEST_BATCH)
 

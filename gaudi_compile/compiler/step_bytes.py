@@ -10,10 +10,10 @@ from torch import fx
 
 from gaudi_compile.compiler.buckets import power_below
 from gaudi_compile.ir import aten, facts, is_op, shape, spec
-from gaudi_compile.ir.graphs import inputs
+from gaudi_compile.ir.graphs import inputs, outputs_by_role
 from gaudi_compile.ir.nodes import is_view
 from gaudi_compile.ir.plan import Plan
-from gaudi_compile.ir.roles import Weight
+from gaudi_compile.ir.roles import Recurrent, Returned, Weight
 from gaudi_compile.ops import gaudi
 from gaudi_compile.quant.roles import QuantizedWeight, Transposed
 
@@ -28,6 +28,7 @@ class StepBytes:
     chosen: float  # the share of the experts that one token reads
     per_token: int  # of the cache, over all layers
     resident: int  # all the weights on the device
+    per_row: int = 0  # of the recurrent states, which a step both reads and writes
 
     @classmethod
     def of(cls, plan: Plan, releases_weights: bool) -> StepBytes:
@@ -47,11 +48,19 @@ class StepBytes:
                 dense += size
         likes = [slab.like for slab in plan.slabs]
         per_token = sum(like.shape[1] * like.shape[3] * like.dtype.itemsize for like in likes)
-        return cls(dense, experts, chosen, per_token, resident)
+        return cls(dense, experts, chosen, per_token, resident, _state_bytes(plan.graph))
 
     def apart_from_cache(self, batch: int) -> int:
         """Rounded down to a power of two, so that a model's graphs agree on it."""
         return power_below(FIXED_BYTES + self.dense + self.experts * min(batch * self.chosen, 1))
+
+
+def _state_bytes(graph: fx.Graph) -> int:
+    """Of one row. A prefill returns the states that a step takes, so the two agree on this."""
+    results = outputs_by_role(graph).items()
+    states = [node for node in inputs(graph) if isinstance(facts.role(node), Recurrent)]
+    states += [node for role, node in results if isinstance(role, Returned) and role.is_state]
+    return sum(math.prod(shape(x)[1:]) * spec(x).dtype.itemsize for x in states if shape(x))
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:

@@ -18,8 +18,9 @@ class Attention(FusedOp[T]):
 
     ``mask`` is 4-D and broadcasts to the scores: boolean (True attends) or additive. ``causal``
     lets query i see keys 0 to i, or with ``window`` only the last so many of them. Padding turns a
-    window into a mask, so no kernel gets one. ``sinks`` ``[H]`` adds one logit per head to the
-    softmax's denominator. A query that sees no key gives zeros.
+    window into a mask, so no kernel gets one. ``sinks``, ``[H]`` or for each query
+    ``[B, H, Q, 1]``, adds one logit to the softmax's denominator. A query that sees no key gives
+    zeros.
 
     With ``replaces_below``, the score of a hidden key is replaced, so the key may hold anything.
     An entry of an additive mask that is at most this number hides its key, and is itself the score.
@@ -61,6 +62,7 @@ class Attention(FusedOp[T]):
             Attention(*qkv, None, 0.3, True, None, None),
             Attention(*qkv, draw(2, 1, 3, 5) > 0, 0.3, False, None, None),
             Attention(*qkv, draw(1, 4, 1, 5), 0.3, False, 2.0, draw(4)),
+            Attention(*qkv, None, 0.3, False, None, draw(2, 4, 3, 1)),
         ]
 
 
@@ -100,10 +102,14 @@ def _probabilities(
     scores = q.reshape(batch, k.shape[1], -1, width) @ k.transpose(2, 3)
     scores = masked_scores(a, scores.reshape(batch, heads, queries, keys), replaces_below)
     if a.sinks is not None:
-        column = a.sinks.to(scores.dtype).reshape(1, heads, 1, 1).expand(batch, heads, queries, 1)
+        column = sink_column(a.sinks).to(scores.dtype).expand(batch, heads, queries, 1)
         scores = torch.cat([scores, column], -1)
     sees_nothing = scores.amax(-1, keepdim=True) == -torch.inf
     return scores.softmax(-1).masked_fill(sees_nothing, 0.0)[..., :keys]
+
+
+def sink_column(sinks: Tensor) -> Tensor:
+    return sinks.reshape(1, -1, 1, 1) if sinks.ndim == 1 else sinks
 
 
 def _weigh(weights: Tensor, v: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ PASSES: list[Pass[Any]] = [
         lambda s: check_indices(s.graph),
         applies=lambda s: s.needs_index_checks,
     ),
-    Pass(Planning, "slabs", lambda s: place_in_slabs(s.graph, s.findings), "groups"),
+    Pass(Planning, "slabs", lambda s: place_in_slabs(s.graph), "groups"),
     Pass(Planning, "states", lambda s: mark_states(s.graph)),
     Pass(Planning, "write_back", lambda s: write_back(s.graph)),
     Pass(Planning, "drop_inputs", lambda s: drop_unused_inputs(s.graph)),

@@ -19,16 +19,14 @@ from torch import fx
 from gaudi_compile.ir import Builder, Size, Spec, aten, facts, is_op, prune, shape, spec
 from gaudi_compile.ir.builder import resized
 from gaudi_compile.ir.graphs import add_input, merge_repeats, outputs_by_role, returned, set_outputs
-from gaudi_compile.ir.nodes import refusal
 from gaudi_compile.ir.plan import CacheGroup
 from gaudi_compile.ir.roles import Role, Slab, Written
 from gaudi_compile.ir.spec import tidy
 from gaudi_compile.ops import Attention, KvAppend, Quantize, gaudi
 from gaudi_compile.patterns.kv_append import last_rows
-from gaudi_compile.report import GraphReport
 
 
-def place_in_slabs(graph: fx.Graph, report: GraphReport) -> list[CacheGroup]:
+def place_in_slabs(graph: fx.Graph) -> list[CacheGroup]:
     """An output that becomes a slab's view leaves the graph, and the slab's new value joins it."""
     groups: dict[tuple[Size, ...], CacheGroup] = {}
     written: dict[Role, fx.Node] = {}
@@ -40,26 +38,21 @@ def place_in_slabs(graph: fx.Graph, report: GraphReport) -> list[CacheGroup]:
             for role, view in returned(graph).items()
             if view is node or (last_rows(view) and view.args[0] is node)
         }
-        if len(views) != 1:
-            reason = "two caches hold the same rows, and each result needs its own storage"
-            report.refusals.append(refusal("slabs", node, reason))
-            node.target, node.args = aten.cat.default, (list(filter(None, node.args)), 2)
-            continue
-        ((role, view),) = views.items()
         past, (batch, _, total, _) = append.past, shape(node)
-        key = (batch, shape(past)[2] if past else 0, total, 0 if view is node else view.args[2])
-        if key not in groups:
-            groups[key] = _group(key, len(groups))
-        group = groups[key]
-        like = spec(node).like(resized(shape(node), 2, group.capacity))
-        group.slabs.append(Slab(len(written), like, facts.role(past) if past else None, role))
-        slab = add_input(graph, "slab", group.slabs[-1], like)
-        filled = written[group.slabs[-1]] = _write(Builder(node), slab, append.new, group)
-        rows = Builder(node).slice(filled, 2, group.offset, total)
-        for each in (slab, filled, rows):
-            facts.finite.set(each, True)
-        reads[rows] = (filled, group)
-        node.replace_all_uses_with(rows)
+        for role, view in views.items():  # each result needs its own storage
+            key = (batch, shape(past)[2] if past else 0, total, 0 if view is node else view.args[2])
+            if key not in groups:
+                groups[key] = _group(key, len(groups))
+            group = groups[key]
+            like = spec(node).like(resized(shape(node), 2, group.capacity))
+            group.slabs.append(Slab(len(written), like, facts.role(past) if past else None, role))
+            slab = add_input(graph, "slab", group.slabs[-1], like)
+            filled = written[group.slabs[-1]] = _write(Builder(node), slab, append.new, group)
+            rows = Builder(node).slice(filled, 2, group.offset, total)
+            for each in (slab, filled, rows):
+                facts.finite.set(each, True)
+            reads[rows] = (filled, group)
+            node.replace_all_uses_with(rows)
 
     slabs = [slab for group in groups.values() for slab in group.slabs]
     in_slabs: set[Role] = {slab.returned for slab in slabs}

@@ -9,7 +9,7 @@ Keys and values that are repeated for grouped heads are taken from before the re
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,12 +23,13 @@ from gaudi_compile.ir.nodes import (
     operand,
     operand_list,
 )
-from gaudi_compile.ir.spec import product
+from gaudi_compile.ir.spec import is_symbolic, product
 from gaudi_compile.patterns import sinks as sink_patterns
 from gaudi_compile.patterns.base import (
     holds,
     is_cast,
     last_axis_slice,
+    number,
     outside_user,
     require,
     require_precision,
@@ -71,10 +72,15 @@ class Attention:
         causal = self.causal
         if mask is not None and self.sizes[2] == self.sizes[3] and is_causal(mask):
             mask, causal = None, True
-        sinks = self.sinks and b.reshape(self.sinks, self.sizes[1:2])
+        sinks = self.sinks
+        if sinks and product(shape(sinks)) == self.sizes[1]:
+            sinks = b.reshape(sinks, self.sizes[1:2])
         scoring = (mask, float(self.scale), causal, self.softcap, sinks)
         fused = ops.Attention(q, k, v, *scoring, replaces_below=self.replaces_below)
-        result = fused.emit(b, spec(q).like((*self.sizes[:3], shape(v)[-1])))
+        if is_symbolic(self.sizes[1]):  # kernels take a fixed number of heads
+            q, k, v = (_heads_into_batch(b, x, self.sizes) for x in (q, k, v))
+            fused = replace(fused, q=q, k=k, v=v)
+        result = fused.emit(b, spec(q).like((*shape(q)[:3], shape(v)[-1])))
         return b.reshape(b.cast(result, spec(self.root).dtype), shape(self.root))
 
     def _keys_and_values(self, b: Builder, scores: tuple[Size, ...]) -> list[fx.Node]:
@@ -114,6 +120,11 @@ class Attention:
         return b.reshape(x, (*self.sizes[:2], rows, columns))
 
 
+def _heads_into_batch(b: Builder, x: fx.Node, sizes: tuple[Size, ...]) -> fx.Node:
+    tail = shape(x)[2:]
+    return b.reshape(b.expand(x, (*sizes[:2], *tail)), (product(sizes[:2]), 1, *tail))
+
+
 def _before_casts(x: fx.Node) -> tuple[fx.Node, list[torch.dtype]]:
     """What ``x`` was cast from, short of fp8, and the types that it went through."""
     if not is_cast(x) or spec(x.args[0]).dtype.itemsize == 1:
@@ -139,15 +150,17 @@ def _ungrouped(b: Builder, x: fx.Node) -> fx.Node:
 
 
 def match(node: fx.Node) -> Attention | None:
-    if is_op(node, aten.scaled_dot_product_attention):
-        return _sdpa(node)
-    return _spelt_out(node) if is_op(node, aten.softmax) else None
+    is_whole = is_op(node, aten.scaled_dot_product_attention)
+    found = _sdpa(node) if is_whole else _spelt_out(node) if is_op(node, aten.softmax) else None
+    if found and is_symbolic(heads := found.sizes[1]):
+        is_plain = all(shape(x)[1:-2] == (heads,) for x in (found.q, found.k, found.v))
+        require(is_plain and not found.terms and not found.sinks, "the number of heads varies")
+    return found
 
 
 def _sizes(sizes: tuple[Size, ...], *operands: fx.Node) -> tuple[Size, ...]:
     require(2 <= len(sizes) <= 4, f"the scores have {len(sizes)} axes, not 2 to 4")
     four = (*(*sizes[:-2], 1, 1)[:2], *sizes[-2:])
-    require(isinstance(four[1], int), "the number of heads varies")
     for x in operands:
         require(len(shape(x)) >= 2, "q, k or v is a vector")
         require(isinstance(shape(x)[-1], int), "the head size varies")
@@ -189,7 +202,8 @@ def _spelt_out(softmax: Any) -> Attention | None:
     scores = read_scores(path)
     *steps, root = weights
     for step in steps:
-        _check_weights_step(step, shape(logits), has_sinks=sinks is not None)
+        if not _zeroes_hidden_weights(step, scores.terms):
+            _check_weights_step(step, shape(logits), has_sinks=sinks is not None)
     require(shape(root.args[0])[-2:] == shape(logits)[-2:], "the weights are reshaped across keys")
     scaling = None if sinks else sink_patterns.from_scaling([logits, *_casts_into(softmax)], root)
     shares = [*scaling.steps, root] if scaling else []
@@ -259,6 +273,15 @@ def _path_to_values(node: fx.Node, depth: int = 8) -> list[Any] | None:
             if same_rows and (rest := _path_to_values(user, depth - 1)):
                 return [user, *rest]
     return None
+
+
+def _zeroes_hidden_weights(step: fx.Node, terms: list[Term]) -> bool:
+    """This only changes a query that sees no key, for which the fused op gives zeros too."""
+    if not is_op(step, aten.masked_fill) or number(step.args[2]) != 0 or not terms:
+        return False
+    last = terms[-1]
+    is_same = (last.kind, last.tensor, last.value) == ("hide", step.args[1], -torch.inf)
+    return is_same and shape(step) == last.like.shape
 
 
 def _check_weights_step(step: Any, sizes: tuple[Size, ...], has_sinks: bool) -> None:

@@ -36,15 +36,21 @@ def last_rows(node: object) -> bool:
     return (axis, end, step) == (2, shape(cache)[2], 1)
 
 
+def _with_twins(cat: fx.Node) -> list[fx.Node]:
+    """Where keys serve as values, a cache still keeps both, and attention reads only one."""
+    new = operand_list(cat)[-1]
+    appends = (user for user in new.users if is_op(user, aten.cat, ops.KvAppend.op))
+    return [cat, *(user for user in appends if shape(user) == shape(cat))]
+
+
 def match(node: fx.Node) -> KvAppend | None:
     if not is_op(node, aten.cat) or len(shape(node)) != 4 or node.args[1] != 2:
         return None
     views = [node, *(user for user in node.users if last_rows(user))]
-    results = sum(result in views for result in returned(node.graph).values())
-    if not results or not is_read_by_attention(node):
+    is_returned = any(result in views for result in returned(node.graph).values())
+    if not is_returned or not any(map(is_read_by_attention, _with_twins(node))):
         return None
     require(all(isinstance(n, int) for n in shape(node)[1::2]), "its heads or their size vary")
-    require(results == 1, "it is returned more than once, and each result needs its own storage")
     *pasts, new = operand_list(node)
     require(len(pasts) <= 1, "it joins more than a past and a new part")
     past = pasts[0] if pasts else None

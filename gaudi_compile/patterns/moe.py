@@ -21,6 +21,7 @@ from gaudi_compile import ops
 from gaudi_compile.ir import Builder, aten, is_op, shape, spec
 from gaudi_compile.ir.nodes import (
     arguments,
+    is_pointwise,
     op_name,
     operand,
     sort_result,
@@ -34,6 +35,7 @@ from gaudi_compile.patterns.base import (
     is_cast,
     is_plain,
     number,
+    only_user,
     operands,
     require,
     require_precision,
@@ -41,6 +43,8 @@ from gaudi_compile.patterns.base import (
     uncast,
     unshaped,
 )
+
+_NOT_COUNTED = "the group sizes are not a count of the expert ids"
 
 
 @dataclass(frozen=True)
@@ -201,29 +205,80 @@ def _sorted_routing(
     )
     is_token = (is_floor and token.args == (order, slots)) or (slots == 1 and token is order)
     require(is_token, "the sorted rows are not the tokens in slot order")
+    counted = _counted_ids(experts)
+    require(counted is sort.args[0] or sort_result(counted, 0) is sort, _NOT_COUNTED)
+    _check_masks_and_biases(experts, sort, found.mask)
+    return gathered[0], operand(sort)
 
-    count = shape(experts.down.weight)[0]
-    offsets = experts.down.routing
+
+def _counted_ids(experts: Experts) -> fx.Node:
+    count, offsets = shape(experts.down.weight)[0], experts.down.routing
     counts = offsets.args[0] if is_op(offsets, aten.cumsum) else None
-    require(is_op(counts, aten.histc), "the group sizes are not a count of the expert ids")
+    require(is_op(counts, aten.histc), _NOT_COUNTED)
     counted, *bins = arguments(counts).values()  # type: ignore[arg-type]
+    require(bins == [count, 0, count - 1], _NOT_COUNTED)
     if is_op(counted, aten._to_copy) and spec(counted).dtype.itemsize >= 4:
         counted = counted.args[0]  # a narrower type could round an id
-    require(
-        bins == [count, 0, count - 1]
-        and (counted is sort.args[0] or sort_result(counted, 0) is sort),
-        "the group sizes are not a count of the expert ids",
-    )
+    return counted
+
+
+def _check_masks_and_biases(experts: Experts, sort: fx.Node, last_mask: fx.Node | None) -> None:
+    count = shape(experts.down.weight)[0]
     for projection in (experts.gate_up, experts.down):
-        for mask in filter(None, (*projection.masks, found.mask)):
+        for mask in filter(None, (*projection.masks, last_mask)):
             is_off_rank = sort_result(off_rank.marked_ids(mask, count), 0) is sort
             require(is_off_rank, "rows are zeroed that are not those of other ranks' experts")
         rows = projection.bias_routing
-        if experts.down.masks[1] or found.mask:  # then those rows' bias does not matter
+        if experts.down.masks[1] or last_mask:  # then those rows' bias does not matter
             rows = off_rank.unclamped(rows, count)
         is_routed = projection.bias is None or sort_result(rows, 0) is sort
         require(is_routed, "a bias is not that of the row's expert")
-    return gathered[0], operand(sort)
+
+
+@dataclass(frozen=True)
+class SortedRows:
+    """Grouped experts whose outputs go on to something else than the sum, such as a norm."""
+
+    root: fx.Node
+    experts: Experts
+    ids: fx.Node
+
+    def emit(self, b: Builder) -> fx.Node:
+        column = (shape(self.root)[0], 1)
+        ids, ones = b.reshape(self.ids, column), b.full(spec(self.root).like(column), 1)
+        return b.cast(self.experts.emit(b, self.experts.gate_up.x, ids, ones), spec(self.root).dtype)
+
+
+def match_sorted_rows(matmul: fx.Node) -> SortedRows | None:
+    """``matmul`` is a grouped one that no other match has taken. It may be an expert's second."""
+    root = matmul
+    if not _projections_before(operand(matmul), _grouped):
+        return None
+    while (user := only_user(root)) and is_pointwise(user) and _grouped(user):
+        root = user
+    experts = _experts(root, _grouped)
+    assert experts is not None
+    ids = _counted_ids(experts)
+    sort = sort_result(ids, 0)
+    if sort is None or arguments(sort)["descending"] or shape(ids) != shape(root)[:1]:
+        raise Refused("the rows' experts are not known from a sort of their ids")
+    _check_masks_and_biases(experts, sort, None)
+    experts.check_casts(root, experts.gate_up.x)
+    return SortedRows(root, experts, ids)
+
+
+def _projections_before(
+    x: fx.Node, read: Callable[[fx.Node], Projection | None]
+) -> list[Projection]:
+    """The projections from which elementwise steps lead to ``x``."""
+    pending, seen, found = [x], {x}, []
+    while pending:
+        if projection := read(step := pending.pop()):
+            found.append(projection)
+        elif is_pointwise(step) or is_op(step, aten.slice, aten._to_copy):
+            pending += [source for source in step.all_input_nodes if source not in seen]
+            seen.update(pending)
+    return found
 
 
 def _batched(node: fx.Node) -> Projection | None:
@@ -297,7 +352,16 @@ def _stacked(node: fx.Node) -> Projection | None:
     return None
 
 
+def _are_shared(node: fx.Node) -> bool:
+    """Whether a stack of experts gets the tokens with no score: all are then meant to run."""
+    down = _stacked(node)
+    firsts = _projections_before(down.x, _stacked) if down else []
+    return bool(firsts) and all(is_op(p.x, aten.expand) or shape(p.x)[0] == 1 for p in firsts)
+
+
 def _dense(node: fx.Node) -> Dense | None:
+    if _are_shared(node.args[0]):
+        return None
     experts = _experts(node.args[0], _stacked)
     if experts is None:
         return None

@@ -47,7 +47,9 @@ def match(node: fx.Node) -> RmsNorm | None:
         return RmsNorm(node, a["input"], a["weight"], eps)
     for wide, variance in _divisions_by_a_root(node):
         for mean, eps in operands(variance, aten.add):
-            if is_op(mean, aten.mean.dim) and (squared := _squared(operand(mean))):
+            squared = is_op(mean, aten.mean.dim) and _squared(operand(mean))
+            # A projection that is scaled in the place of its input is less work than a norm.
+            if squared and not (is_op(wide, aten.linear) and wide.args[0] is squared):
                 a, rank = arguments(mean), len(shape(squared))
                 axes = [axis % max(rank, 1) for axis in a["dim"] or ()]
                 require(axes == [rank - 1] and a["keepdim"], "the mean is not over the last axis")

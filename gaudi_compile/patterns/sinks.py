@@ -1,4 +1,4 @@
-"""A sink: one more score for each head, which takes its share of the softmax and has no value.
+"""A sink: one more score for each head or query, which takes its share and has no value.
 
 softmax(cat([scores, sinks]))[..., :-1] @ v
 (softmax(scores) @ v) * sigmoid(logsumexp(scores) - sinks)
@@ -18,9 +18,8 @@ from gaudi_compile.patterns.base import is_cast, is_plain, only_user, require, u
 def from_column(column: fx.Node, sizes: tuple[Size, ...]) -> fx.Node:
     column = uncast(column)
     source = operand(column) if is_op(column, aten.expand) else column
-    is_per_head = shape(source) == (1, sizes[1], 1, 1) and len(shape(column)) == 4
-    require(is_per_head, "the extra score column is not one value per head")
-    return source
+    require(shape(column) == (*sizes[:3], 1), "the extra score column has no axis for the heads")
+    return source if shape(source) == (1, sizes[1], 1, 1) else column
 
 
 @dataclass(frozen=True)

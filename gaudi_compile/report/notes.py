@@ -75,7 +75,6 @@ class GraphNotes:
 _CONSEQUENCES = {
     "trim": "a cache is not trimmed",
     "absorb": "a projection is not absorbed",
-    "slabs": "a cache is copied at each step",
 }
 
 

@@ -54,7 +54,8 @@ def _fp8_projections(call: Fp8Projections[Tensor]) -> Sequence[Tensor] | None:
 
 def _attention(call: Attention[Tensor]) -> Tensor | None:
     bias = None if call.mask is None or call.mask.dtype == torch.bool else call.mask
-    if not _served(call.q, bias) or not call.k.numel():
+    has_own_sinks = call.sinks is not None and call.sinks.ndim > 1
+    if not _served(call.q, bias) or not call.k.numel() or has_own_sinks:
         return None
     return torch.ops.gaudi_cpu.attention(*call.arguments, **call.keywords)
 

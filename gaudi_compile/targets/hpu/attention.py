@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gaudi_compile.ir import Spec
 from gaudi_compile.ops import Attention
-from gaudi_compile.ops.attention import causal_mask, masked_scores
+from gaudi_compile.ops.attention import causal_mask, masked_scores, sink_column
 from gaudi_compile.passes.lower import known_value
 from gaudi_compile.targets.hpu import channels, fp8, hidden_keys
 from gaudi_compile.targets.hpu.sdpa import ABSENT, UNLIKELY, WIDEST_HEAD, Fp8Scales, Sdpa
@@ -94,7 +94,7 @@ def _from_scores(softmax_mode: str, call: Attention[Tensor], scales: Fp8Scales |
     result = Sdpa(blank_q, blank_k, call.v, mask, 1.0, False).run(softmax_mode, scales, q.dtype)
     if call.sinks is not None:  # the keys' share of a softmax that has the sink too
         total = mask.float().exp().sum(-1, keepdim=True).log() + peak
-        result = result * torch.sigmoid(total - call.sinks.reshape(1, -1, 1, 1))
+        result = result * torch.sigmoid(total - sink_column(call.sinks))
     return torch.where(sees_a_key, result, 0.0).to(q.dtype)
 
 
@@ -119,7 +119,7 @@ def _from_queries(
         dtype = torch.bfloat16 if scales else q.dtype
         sdpa, sees_a_key = _with_mask(sdpa, mask, dtype, may_shift=call.sinks is None)
     if call.sinks is not None:
-        sdpa, sees_a_key = channels.with_sinks(sdpa, call.sinks), None
+        sdpa, sees_a_key = channels.with_sinks(sdpa, sink_column(call.sinks)), None
     result = sdpa.run(softmax_mode, scales, call.q.dtype)[:, :, -q.shape[2] :]
     result = result if spoilt is None else result + spoilt
     return result if sees_a_key is None else torch.where(sees_a_key, result, 0.0)

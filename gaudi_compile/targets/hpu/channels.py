@@ -67,7 +67,7 @@ def with_sinks(sdpa: Sdpa, sinks: Tensor) -> Sdpa:
     too, so the result has one more row at its front.
     """
     q, k, v, mask = sdpa.q, sdpa.k, sdpa.v, sdpa.mask
-    finite = sinks.float().clamp(min=_UNLIKELY).reshape(1, -1, 1, 1)
+    finite = sinks.float().clamp(min=_UNLIKELY)
     q = _widened(q, _in_two_parts(finite / sdpa.scale, q.dtype))
     sink = _widened(k.new_zeros(*k.shape[:2], 1, k.shape[3]), k.new_ones(1, 1, 1, 2))
     k = torch.cat([sink, _widened(k, k.new_zeros(1, 1, 1, 2))], 2)

@@ -58,6 +58,7 @@ from gaudi_compile.targets.hpu import (
 from gaudi_compile.targets.hpu.driver import HpuDriver
 from gaudi_compile.targets.hpu.forms import KernelForm, form_of
 from gaudi_compile.targets.hpu.graphs import GraphLauncher
+from gaudi_compile.targets.hpu.in_recipe import IN_RECIPE
 from gaudi_compile.targets.hpu.safe_ops import SAFE_OPS, cast_before_joining
 from gaudi_compile.targets.launcher import Launcher, direct_launcher
 
@@ -141,6 +142,7 @@ class HpuTarget:
             StoredLinear.op: StoredLinear.taking(stored_linear.lower),
             aten.permute.default: small_ops.permute,
             **SAFE_OPS,
+            **IN_RECIPE,
         }
 
     def lower(self, region: Region) -> fx.GraphModule:

@@ -1,0 +1,39 @@
+"""Other spellings of ATen ops that would run by themselves, and so split a program's recipe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gaudi_compile.ir import aten
+from gaudi_compile.passes.lower import Lowerings
+
+
+def _running_best(
+    beats: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int
+) -> tuple[Tensor, Tensor] | None:
+    """Each round looks twice as far back. As in ATen, NaN beats all and a later entry wins a tie."""
+    if not x.ndim:
+        return None
+    axis, length = dim % x.ndim, x.shape[dim]
+    places = torch.arange(length, device=x.device).reshape(length, *[1] * (x.ndim - 1 - axis))
+    places = places.expand(x.shape)
+    for reach in (1 << level for level in range(max(length - 1, 0).bit_length())):
+        earlier, its_place = (
+            torch.cat([each.narrow(axis, 0, reach), each.narrow(axis, 0, length - reach)], axis)
+            for each in (x, places)
+        )
+        wins = beats(earlier, x)
+        if x.is_floating_point():
+            wins = wins | ((earlier != earlier) & (x == x))
+        x, places = torch.where(wins, earlier, x), torch.where(wins, its_place, places)
+    return x.clone(), places.clone()
+
+
+IN_RECIPE: Lowerings = {
+    aten.cummax.default: functools.partial(_running_best, torch.gt),
+    aten.cummin.default: functools.partial(_running_best, torch.lt),
+}
