@@ -48,8 +48,8 @@ import all_models_special as special  # noqa: E402
 import helpers  # noqa: E402
 import zoo  # noqa: E402
 
-PROMPT_LENGTHS, STEPS, BUCKET_SIZE = [9, 14, 5], 5, 16
-OTHER_LENGTHS = [13, 6, 10, 8]  # another length and batch, in the same buckets
+PROMPT_LENGTHS, FINAL_LENGTH, BUCKET_SIZE = [9, 12, 5], 19, 16
+OTHER_LENGTHS = [14, 6, 10, 8]  # another length and batch, in the same buckets
 MEMORY_LIMIT, MOST_PARAMETERS = 6 * 2**30, 100_000_000
 HEAVY_OPS = ("conv", "mm", "linear", "softmax", "attention", "sdpa")
 DETAILS = ROOT / "build" / "all_models"
@@ -106,7 +106,8 @@ def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
     requests = [helpers.batch(lengths, "hpu") for lengths in (PROMPT_LENGTHS, OTHER_LENGTHS)]
     settings = {"do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
 
-    def generate(model: Any, request: int, steps: int = STEPS) -> torch.Tensor:
+    def generate(model: Any, request: int, steps: int = 0) -> torch.Tensor:
+        steps = steps or FINAL_LENGTH - requests[request]["input_ids"].shape[1]
         return torch.stack(helpers.generate(model, requests[request], steps, **settings).logits)
 
     run = special.drafting(model, requests) if model_type in special.DRAFTERS else generate
@@ -115,15 +116,18 @@ def _built(model_type: str, config: dict[str, Any]) -> tuple[Any, Run, int]:
     return model, run, attention.count
 
 
+def _rows(*logits: torch.Tensor) -> torch.Tensor:
+    return torch.cat([each.cpu().flatten(0, -2) for each in logits])
+
+
 def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
     """``save`` is first told what it would mean if the process died in the next step."""
     outcome = "unbuilt"
     try:
         save({"outcome": outcome, "reason": "the stock model ran out of time or memory"})
         model, run, blocks = real.load(name) if name in real.MODELS else small_model(name)
-        stock = torch.cat([run(model, 0), run(model, 1)], 1).cpu()
-        first = run(model, 0).cpu()
-        if stock.isnan().any() or not torch.equal(stock[:, : first.shape[1]], first):
+        stock, again = _rows(run(model, 0), run(model, 1)), _rows(run(model, 0))
+        if stock.isnan().any() or not torch.equal(stock[: len(again)], again):
             raise ValueError("the stock logits are NaN or differ from run to run")
         outcome = "crash"
         save({"outcome": outcome, "reason": "it died or ran out of time"})
@@ -132,7 +136,7 @@ def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
             first = run(compiled, 0)
         with emulator.count() as counts:  # the first run also holds the kernels' self-checks
             second = run(compiled, 1)
-        ours = torch.cat([first, second], 1).cpu()
+        ours = _rows(first, second)
         loose = sorted(op for op in counts.eager_ops if any(word in op for word in HEAVY_OPS))
         error = torch.where(ours == stock, 0, ours - stock).abs().max().item()
     except Exception as failure:  # noqa: BLE001  (whatever a model raises is its result)

@@ -61,7 +61,7 @@ _DRAFTER = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _DRAFTER |= {"enable_moe_block": False, "use_double_wide_mlp": False}
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, **_TWO, "attn_layer_indices": [1]},
-    "blt": {"num_hidden_layers": 1, "use_cache": False, "cross_attn_k": 1},
+    "blt": {"num_hidden_layers": 1, "use_cache": False},
     "codegen": {"n_ctx": 64},
     "cohere_compass_text": {
         "rope_parameters": {

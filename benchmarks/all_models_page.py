@@ -36,7 +36,7 @@ with torch {torch} and transformers {transformers}. See the
 
 For each causal-LM type that transformers registers, the command shrinks the default config to
 one layer of each kind that it lists, and builds it with random weights and the type's default
-attention. It generates 5 tokens for a left-padded batch of 3, across a bucket boundary, stock and
+attention. It generates 7 tokens for a left-padded batch of 3, across a bucket boundary, stock and
 compiled, and then for another batch and length in the same buckets. A checkpoint whose config turns
 on other features can trace to another graph.
 

@@ -34,7 +34,7 @@ def load(name: str) -> tuple[Any, Callable[[Any, int], torch.Tensor], int]:
     def run(model: Any, request: int) -> torch.Tensor:
         inputs = requests[request]
         if not model.can_generate():
-            return model(**inputs).logits.flatten(0, -2).unsqueeze(0)
+            return model(**inputs).logits
         return torch.stack(helpers.generate(model, inputs, 5, min_new_tokens=5)["logits"])
 
     return model.eval().to("hpu"), run, blocks

@@ -27,6 +27,7 @@ def audio_decoder(model_type: str) -> Any:
         vocab_size=tokens, num_codebooks=1, pad_token_id=tokens, bos_token_id=tokens, **_AUDIO_SIZES
     )
     model = getattr(transformers, f"{name}ForCausalLM")(config)
+    model.generation_config.decoder_start_token_id = tokens
     zoo.reinitialise(model, 0)
     return model.eval()
 

@@ -181,7 +181,9 @@ def tables(rows: list[Row]) -> dict[str, str]:
     for row in rows:
         found, memory = row["bound"], row["bound"]["memory"]
         if row["model"] == HYBRID:
-            hybrid.append([row["sizes"], f"{over_ideal(row):.3f}", f"{row['seconds_to_lower']:.0f}"])
+            hybrid.append(
+                [row["sizes"], f"{over_ideal(row):.3f}", f"{row['seconds_to_lower']:.0f}"]
+            )
             continue
         if row["reported"] is None:
             ratios.setdefault(row["model"], {})[row["sizes"]] = f"{over_ideal(row):.3f}"

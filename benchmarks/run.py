@@ -16,6 +16,7 @@ import cpu_kernels
 import endurance
 import fp8
 import host_time
+import hybrid
 import machine
 import render
 import scaling
@@ -26,7 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 CASES: dict[str, Case] = {
     name: case
-    for module in (throughput, scaling, host_time, costs, fp8, cpu_kernels, endurance)
+    for module in (throughput, hybrid, scaling, host_time, costs, fp8, cpu_kernels, endurance)
     for name, case in module.CASES.items()
 }
 

@@ -246,7 +246,9 @@ class SortedRows:
     def emit(self, b: Builder) -> fx.Node:
         column = (shape(self.root)[0], 1)
         ids, ones = b.reshape(self.ids, column), b.full(spec(self.root).like(column), 1)
-        return b.cast(self.experts.emit(b, self.experts.gate_up.x, ids, ones), spec(self.root).dtype)
+        return b.cast(
+            self.experts.emit(b, self.experts.gate_up.x, ids, ones), spec(self.root).dtype
+        )
 
 
 def match_sorted_rows(matmul: fx.Node) -> SortedRows | None:

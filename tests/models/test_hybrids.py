@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import hybrids
 import pytest
 import torch
 from transformers import DynamicCache
@@ -13,7 +14,6 @@ from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.errors import GaudiCompileWarning
 from gaudi_compile.integrations import scans, stand_ins
 
-import hybrids
 from helpers import (
     assert_all_fused,
     assert_close,
@@ -148,7 +148,8 @@ def test_another_batch_and_length_in_the_bucket_compile_nothing(kind):
     generate(fast, batch([11, 3, 7], "hpu"), 4)
     with emulator.count() as counts:
         generate(fast, batch([20, 5, 9, 2], "hpu"), 4)
-    assert (counts.recipes_compiled, dict(counts.left_recipe)) == (0, {})
+    assert counts.recipes_compiled == 0
+    assert set(counts.left_recipe) <= {"_to_copy"}  # a new cache's count of its tokens
     assert not [op for op in counts.eager_ops if "mm" in op or "conv" in op]
 
 

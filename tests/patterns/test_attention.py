@@ -121,6 +121,49 @@ def test_sinks(device, rewritten):
     assert fused(rewritten, function, *qkv(device), 4 + randn(4, device=device))["sinks"]
 
 
+def test_sinks_for_each_query(device, rewritten):
+    def function(q, k, v, sinks):
+        return torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1] @ v
+
+    call = fused(rewritten, function, *qkv(device), 4 + randn(1, 4, 5, 1, device=device))
+    assert len(shape(call["sinks"])) == 4
+
+
+def shared_with_sinks(share):
+    def function(q, k, v, sinks):
+        scores = q @ k.mT
+        return (scores.softmax(-1) @ v) * share(scores.logsumexp(-1) - sinks[:, None])[..., None]
+
+    return function
+
+
+def test_sinks_as_a_share_of_the_logsumexp(device, rewritten):
+    args = *qkv(device), torch.nn.Parameter(4 + randn(4, device=device))
+    assert shape(fused(rewritten, shared_with_sinks(torch.sigmoid), *args)["sinks"]) == (4,)
+    graph = check_function(shared_with_sinks(torch.tanh), *args)
+    assert reasons(graph, "attention") == [
+        "the result is scaled by something other than a sink's share"
+    ]
+
+
+def test_weights_that_are_zeroed_under_the_same_mask(device, rewritten):
+    def function(q, k, v, hidden, zeroed=None):
+        weights = (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1)
+        return weights.masked_fill(hidden if zeroed is None else zeroed, 0) @ v
+
+    hidden = torch.ones(5, 7, dtype=torch.bool).triu().to(device)  # the first query sees no key
+    fused(rewritten, function, *qkv(device), hidden)
+    graph = check_function(function, *qkv(device), hidden.triu(1), hidden)
+    assert reasons(graph, "attention") == ["masked_fill is applied to the attention weights"]
+
+
+def test_heads_of_any_number_join_the_batch(device, rewritten):
+    def function(x):
+        return F.scaled_dot_product_attention(*[x.unflatten(2, (3, 8))] * 3)
+
+    assert shape(fused(rewritten, function, randn(3, 5, 24, device=device))["q"])[1] == 1
+
+
 def test_heads_folded_into_the_batch(device, rewritten):
     def function(q, k, v, slopes):
         bias = (slopes * torch.arange(k.shape[2], device=k.device)).repeat(q.shape[0], 1, 1)

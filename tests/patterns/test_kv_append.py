@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import gaudi_compile
+
 from helpers import attend, check_function, randn, reasons
 
 
@@ -88,7 +90,10 @@ def test_keys_that_are_also_the_values_get_a_tensor_each(device):
         return k, v, attend(k)
 
     graph = check_function(function, inputs(device)[1])
-    assert "returned more than once" in reasons(graph, "kv_append")[0]
+    assert (graph["rewrites"]["kv_append"], graph["refusals"]) == (2, [])
+    with torch.no_grad():
+        k, v, _ = gaudi_compile.compile(function)(inputs(device)[1])
+    assert k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr()
 
 
 def test_an_append_that_is_stored_in_an_input_stays_a_cat(device):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch.nn import Parameter
 
 from gaudi_compile.ir import spec
+from gaudi_compile.ops import moe
 
 from helpers import by_default_on, check_function, randn, reasons
 
@@ -66,6 +67,16 @@ def weighted_while_sorted(weight_of):
     return function
 
 
+def normed_after(counted=lambda ids: ids):
+    def function(x, router, gate_up, down):
+        ids, order = (x[0] @ router).topk(SLOTS).indices.flatten().sort()
+        offsets = counted(ids).float().histc(4, 0, 3).cumsum(0, dtype=torch.int32)
+        z = F.grouped_mm(x[0][order // SLOTS].bfloat16(), gate_up, offs=offsets)
+        return F.grouped_mm(gated(F.silu)(z), down, offs=offsets).float().softmax(-1)
+
+    return function
+
+
 def dense(absent):
     def function(x, router, gate_up, down):
         logits = x[0] @ router
@@ -108,6 +119,44 @@ def test_clamped_swiglu_is_not_silu(device, rewritten):
     assert found == ["clamped_swiglu", True, 1.702, 1.5]
 
 
+@pytest.mark.filterwarnings("ignore:.*every expert runs on every token")
+@pytest.mark.parametrize(
+    "combine", [gated(lambda x: x * (1.702 * x).sigmoid()), lambda z: clamped(z, up_limit=1.0)]
+)
+def test_another_activation_is_kept_as_a_formula(device, rewritten, combine):
+    assert "sigmoid(" in fused(rewritten, batched(combine), *inputs(device))["activation"]
+
+
+@pytest.mark.filterwarnings("ignore:.*every expert runs on every token")
+def test_experts_with_no_gate(device, rewritten):
+    x, router, gate_up, down = inputs(device)
+    up = Parameter(gate_up[..., :INNER].contiguous())
+    call = fused(rewritten, batched(lambda z: z.relu().square()), x, router, up, down)
+    assert call["activation"] == "relu2(x)"
+
+
+@pytest.mark.emulator
+@pytest.mark.filterwarnings("ignore:.*every expert runs on every token")
+def test_with_no_kernel_one_token_reads_only_its_own_experts(monkeypatch):
+    stacks = []
+    monkeypatch.setattr(moe, "each_expert", recording(stacks, moe.each_expert))
+    x, *weights = inputs("hpu", 16)
+    check_function(batched(gated(torch.tanh)), x[:, :1], *weights)
+    assert set(stacks) == {SLOTS}
+
+
+def recording(stacks, each_expert):
+    return lambda x, weight, bias: stacks.append(len(weight)) or each_expert(x, weight, bias)
+
+
+def test_experts_that_all_get_every_token_are_no_mixture(device):
+    def shared(x, router, gate_up, down):
+        return torch.bmm(gated(F.silu)(torch.bmm(x.expand(4, -1, -1), gate_up)), down).sum(0)
+
+    graph = check_function(shared, *inputs(device))
+    assert (graph["rewrites"], graph["refusals"]) == ({}, [])
+
+
 def test_more_than_64_experts(device, rewritten, poison):
     assert fused(rewritten, batched(gated(F.silu)), *inputs(device, 150))["activation"] == "silu"
 
@@ -139,7 +188,13 @@ def bf16_inputs(device):
 
 
 @pytest.mark.parametrize(
-    "function", [grouped(lambda order: order // SLOTS), weighted_while_sorted(lambda order: order)]
+    "function",
+    [
+        grouped(lambda order: order // SLOTS),
+        weighted_while_sorted(lambda order: order),
+        weighted_while_sorted(lambda order: order.flip(0)),
+        normed_after(),
+    ],
 )
 def test_grouped(device, rewritten, function):
     """The result is rounded to bf16, and is below 4: that is an error of at most 2**-6."""
@@ -150,14 +205,13 @@ def test_grouped(device, rewritten, function):
     ("reason", "function", "make"),
     [
         ("uses softplus", batched(gated(F.softplus)), inputs),
-        ("no gated activation", batched(gated(lambda x: x * (1.702 * x).sigmoid())), inputs),
-        ("no gated activation", batched(lambda z: clamped(z, up_limit=1.0)), inputs),
+        ("uses cumsum", batched(gated(lambda x: x.cumsum(-1))), inputs),
         ("no score is known to be zero", dense(-3.0), inputs),
         ("from float32 to bfloat16", batched(gated(lambda x: F.silu(x).bfloat16())), inputs),
         ("reshaped into several rows", batched(in_blocks), inputs),
         ("number of experts", batched(gated(F.silu)), with_a_spare_expert),
         ("not the tokens in slot order", grouped(lambda order: order % TOKENS), bf16_inputs),
-        ("a weighted sum", weighted_while_sorted(lambda order: order.flip(0)), bf16_inputs),
+        ("not known from a sort", normed_after(lambda ids: ids.flip(0)), bf16_inputs),
     ],
 )
 def test_look_alikes_are_refused(device, reason, function, make):

@@ -60,6 +60,11 @@ def test_look_alikes_are_refused(device, reason, function):
     assert (graph["rewrites"], reasons(graph, "rms_norm")) == ({}, [reason])
 
 
+def test_a_scaled_projection_is_no_near_miss():
+    graph = check_function(lambda x, w: scaled(F.linear(x, w.diag()), x), *inputs("cpu"))
+    assert (graph["rewrites"], graph["refusals"]) == ({}, [])
+
+
 def test_a_mean_in_bf16_is_refused():
     def function(x):
         return x * torch.rsqrt(x.pow(2).mean(-1, True, dtype=torch.bfloat16) + 1e-2)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import hybrids
 import pytest
 import torch
 import torch.distributed as dist
@@ -96,6 +97,18 @@ def test_the_zoo_gives_the_tokens_of_one_process(family, folder, device):
     whole, sharded = both(family, folder, layers=2)
     moe = sum(name.endswith(".experts") for name, _ in whole.named_modules())
     assert_all_fused(check(whole, sharded, device), attention=2, kv_append=4, moe=moe)
+
+
+@opt_in
+@pytest.mark.parametrize("kind", ["qwen3_5", "granitemoehybrid", "jamba"])
+def test_a_hybrid_gives_the_tokens_of_one_process(kind, folder, device):
+    whole = hybrids.tiny(kind)
+    whole.save_pretrained(folder)
+    from_all_ranks("saved")
+    sizes = DistributedConfig(tp_size=RANKS)
+    report = check(whole, gaudi_compile.from_pretrained(folder, distributed_config=sizes), device)
+    assert_all_fused(report, **hybrids.counts(kind))
+    assert report["decode_loop"]["stock_loop"] == []
 
 
 @pytest.mark.parametrize(

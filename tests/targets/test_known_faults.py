@@ -251,3 +251,17 @@ def test_entries_that_a_caller_has_seen_are_never_reused(through, monkeypatch):
     del cache, seen[:]
     fast.generate(**batch([5], "hpu", seed=1), max_new_tokens=2)
     assert torch.equal(alias, before)
+
+
+@pytest.mark.emulator
+def test_a_running_maximum_stays_in_the_recipe():
+    def function(x):
+        return *x.cummax(1), *x.long().cummin(0)
+
+    x = torch.randint(-3, 4, (3, 21)).float()
+    x[1, [4, 9]] = torch.nan
+    with torch.no_grad(), emulator.count() as counts:
+        ours = gaudi_compile.compile(lambda x: function(x.nan_to_num()) + x.cummax(1))(x.to("hpu"))
+    stock = function(x.nan_to_num()) + x.cummax(1)
+    torch.testing.assert_close([y.cpu() for y in ours], list(stock), equal_nan=True)
+    assert not {"cummax", "cummin"} & set(counts.left_recipe)

@@ -1,4 +1,4 @@
-"""Other spellings of ATen ops that would run by themselves, and so split a program's recipe."""
+"""Keeps ATen ops that would run by themselves from splitting a program's recipe."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from gaudi_compile.ir import aten
+from gaudi_compile.ir import aten, is_op
+from gaudi_compile.ir.nodes import operand
 from gaudi_compile.passes.lower import Lowerings
 
 
@@ -31,6 +32,17 @@ def _running_best(
             wins = wins | ((earlier != earlier) & (x == x))
         x, places = torch.where(wins, earlier, x), torch.where(wins, its_place, places)
     return x.clone(), places.clone()
+
+
+def upload_first(module: fx.GraphModule) -> None:
+    """A cache layer makes its count of tokens on the host, and sends it over in mid-graph."""
+    work = [node for node in module.graph.nodes if node.op == "call_function"]
+    for node in work[1:]:
+        source = operand(node) if is_op(node, aten._to_copy, aten.to) else None
+        is_given = source and source.op == "placeholder" and len(node.all_input_nodes) == 1
+        if source and is_given and len(source.users) == 1 and source.meta["val"].is_cpu:
+            work[0].prepend(node)
+    module.recompile()
 
 
 IN_RECIPE: Lowerings = {

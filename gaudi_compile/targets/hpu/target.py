@@ -58,7 +58,7 @@ from gaudi_compile.targets.hpu import (
 from gaudi_compile.targets.hpu.driver import HpuDriver
 from gaudi_compile.targets.hpu.forms import KernelForm, form_of
 from gaudi_compile.targets.hpu.graphs import GraphLauncher
-from gaudi_compile.targets.hpu.in_recipe import IN_RECIPE
+from gaudi_compile.targets.hpu.in_recipe import IN_RECIPE, upload_first
 from gaudi_compile.targets.hpu.safe_ops import SAFE_OPS, cast_before_joining
 from gaudi_compile.targets.launcher import Launcher, direct_launcher
 
@@ -148,6 +148,7 @@ class HpuTarget:
     def lower(self, region: Region) -> fx.GraphModule:
         plain = [node for node in region.nodes if node.target in BODIES and not self._trusts(node)]
         module = lower(region, self.lowerings(), plain)
+        upload_first(module)
         if self.is_lazy:
             cast_before_joining(module)
         return module
