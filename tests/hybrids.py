@@ -1,4 +1,4 @@
-"""Small hybrid and state-space models: one recurrent layer and, if the type has it, one that attends.
+"""Small hybrid and state-space models: one recurrent layer and, in a hybrid, one that attends.
 
 Their states decay slowly, so that a token still moves the logits hundreds of tokens later.
 """

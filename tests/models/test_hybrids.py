@@ -186,6 +186,8 @@ def test_bf16_and_fp8_stay_near_fp32(kind, device):
     with gaudi_compile.record() as report:
         fp8 = compiled(model, quant_config={"mode": "QUANTIZE", "dynamic_quantization": True})
         assert error(fp8) <= 2**4 * 2 * error(model)  # fp8 has 4 bits fewer than bf16
+        generate(fp8, batch([20] * 4, device), 3)
+    assert report.to_dict()["decode_loop"]["stock_loop"] == []
     assert_all_fused(report.to_dict(), **hybrids.counts(kind))
     assert all(graph["rewrites"]["fp8_linear"] for graph in report.to_dict()["graphs"])
 

@@ -108,7 +108,6 @@ def test_a_hybrid_gives_the_tokens_of_one_process(kind, folder, device):
     sizes = DistributedConfig(tp_size=RANKS)
     report = check(whole, gaudi_compile.from_pretrained(folder, distributed_config=sizes), device)
     assert_all_fused(report, **hybrids.counts(kind))
-    assert report["decode_loop"]["stock_loop"] == []
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from gaudi_compile.passes.lower import Lowerings
 def _running_best(
     beats: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int
 ) -> tuple[Tensor, Tensor] | None:
-    """Each round looks twice as far back. As in ATen, NaN beats all and a later entry wins a tie."""
+    """Each round looks twice as far back. As in ATen, NaN beats all and the later wins a tie."""
     if not x.ndim:
         return None
     axis, length = dim % x.ndim, x.shape[dim]
