@@ -184,7 +184,8 @@ def test_bf16_and_fp8_stay_near_fp32(kind, device):
 
     assert error(compiled(model)) <= 1.25 * error(model)
     with gaudi_compile.record() as report:
-        fp8 = compiled(model, quant_config={"mode": "QUANTIZE", "dynamic_quantization": True})
+        config = {"scale_method": "maxabs_pcs_pow2", "dynamic_quantization": True}
+        fp8 = compiled(model, quant_config={**config, "mode": "QUANTIZE"})
         assert error(fp8) <= 2**4 * 2 * error(model)  # fp8 has 4 bits fewer than bf16
         generate(fp8, batch([20] * 4, device), 3)
     assert report.to_dict()["decode_loop"]["stock_loop"] == []
