@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from typing import Any, ClassVar, Generic, Self, dataclass_transform
 
@@ -54,7 +54,7 @@ class FusedOp(Generic[T]):
         raise NotImplementedError
 
     @staticmethod
-    def examples(draw: Numbers) -> Sequence[FusedOp[Tensor]]:
+    def examples(draw: Numbers) -> Iterable[FusedOp[Tensor]]:
         """Calls on which the schema, ``empty_result`` and ``body`` are checked to agree."""
         return []
 

@@ -93,10 +93,11 @@ class SelectiveScan(FusedOp[T]):
         size, a = chunks.chunk_size(length, _RUN), self.a.mT  # the long axis is last, for vectors
         x, dt, b, c = (chunks.in_chunks(each.unsqueeze(2), size) for each in given)
 
-        def run(state: Tensor | float) -> Iterator[Tensor]:
+        def run(first: Tensor | float) -> Iterator[Tensor]:
+            last = first
             for x_t, dt_t, b_t in zip(x.split(1, 2), dt.split(1, 2), b.split(1, 2), strict=True):
-                state = (dt_t * a).exp() * state + b_t.mT * x_t
-                yield state
+                last = after = (dt_t * a).exp() * last + b_t.mT * x_t
+                yield after
 
         *_, terms = run(0.0)
         factors = (dt.sum(2, keepdim=True) * a).exp()

@@ -10,10 +10,7 @@ import torch
 from torch import fx
 
 from gaudi_compile.ir import Builder, aten, is_op, shape, spec
-from gaudi_compile.ir.nodes import (
-    arguments,
-    operand,
-)
+from gaudi_compile.ir.nodes import arguments, operand
 from gaudi_compile.patterns.base import (
     is_cast,
     is_plain,
@@ -75,7 +72,7 @@ def _are_shared(node: fx.Node) -> bool:
 
 
 def match_dense(node: fx.Node) -> Dense | None:
-    if _are_shared(node.args[0]):
+    if _are_shared(operand(node)):
         return None
     experts = read_experts(node.args[0], _stacked)
     if experts is None:

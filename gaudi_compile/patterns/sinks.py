@@ -35,7 +35,8 @@ def from_scaling(scores: list[fx.Node], result: fx.Node) -> Scaling | None:
     product = only_user(result)
     if len(totals) != 1 or not is_plain(product, aten.mul) or len(shape(result)) != 4:
         return None
-    (total,), steps = totals, []
+    total = totals[0]
+    steps: list[fx.Node] = []
     node = next(each for each in product.args if each is not result)
     while isinstance(node, fx.Node) and node is not total and node.op == "call_function":
         steps.insert(0, node)
