@@ -28,6 +28,7 @@ def audio_decoder(model_type: str) -> Any:
     )
     model = getattr(transformers, f"{name}ForCausalLM")(config)
     model.generation_config.decoder_start_token_id = tokens
+    model.generation_config.num_return_sequences = 1
     zoo.reinitialise(model, 0)
     return model.eval()
 

@@ -7,6 +7,7 @@ the bytes of a decode step: coarse where the weights dominate, and fine where th
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from gaudi_compile.compiler.buckets import (
 )
 from gaudi_compile.compiler.step_bytes import FIXED_BYTES, StepBytes
 from gaudi_compile.ir import Size
+from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.plan import Plan
 from gaudi_compile.options import Options
 
@@ -68,7 +70,18 @@ class Bucketing:
             [index for index, group in enumerate(plan.groups) if group.total == atom]
             for atom in plan.axes.atoms
         ]
+        self._followers = self._find_followers()
         self._ladders: dict[tuple[int, int, Warmed | None], Ladders] = {}
+
+    def _find_followers(self) -> dict[int, tuple[int, Callable[[int], list[int]]]]:
+        """The lengths that follow from another, as ``n + 3`` does from ``n``: which, and how."""
+        atoms, found = self._plan.axes.atoms, {}
+        for at, atom in enumerate(atoms):
+            leader, *others = atom.free_symbols
+            is_derived = self._kinds[at] == "length" and atom != leader and not self._groups[at]
+            if is_derived and not others and leader in atoms:
+                found[at] = atoms.index(leader), evaluator([leader], [atom])
+        return found
 
     def kind(self, size: Size) -> str:
         """One of ``_KINDS``. A capacity or an extent is "cache", and is a bucket already."""
@@ -87,14 +100,25 @@ class Bucketing:
     def key(
         self, atoms: Sequence[int], ladders: Ladders, capacities: Sequence[int]
     ) -> tuple[int, ...]:
-        """No length is rounded past the slab that it is read from."""
+        """No length is rounded past the slab that it is read from.
+
+        A length that follows from another is sized for that one's bucket, and so adds no programs.
+        """
         key = []
         for size, kind, groups in zip(atoms, self._kinds, self._groups, strict=True):
             if kind == "length":
                 slabs = [capacities[group] for group in groups] or sorted(capacities)[-1:]
                 size = min([ladders.length(size), *[rows for rows in slabs if rows >= size]])
             key.append(ladders.batch(size) if kind == "batch" else size)
+        for at, (leader, value_at) in self._followers.items():
+            (most,) = value_at(key[leader])
+            if most >= atoms[at]:
+                key[at] = most if most > key[leader] else min(ladders.length(most), key[leader])
         return tuple(key)
+
+    def volume(self, sizes: Sequence[int]) -> int:
+        """Of the atoms or of a key. The two together give the share of padding."""
+        return math.prod(size for at, size in enumerate(sizes) if at not in self._followers)
 
     def name(self, key: Sequence[int]) -> str:
         """Such as "decode: batch 4, length 128, cache 128"."""

@@ -23,6 +23,8 @@ def mark_states(graph: fx.Graph) -> None:
     if not work:
         return
     batch, device = shape(work[0].args[0])[0], spec(work[0].args[0]).device
+    if is_symbolic(batch) and not batch.is_Symbol:  # padding may lie between its rows
+        return
 
     def is_state(node: fx.Node) -> bool:
         sizes = shape(node)
@@ -36,6 +38,6 @@ def mark_states(graph: fx.Graph) -> None:
             facts.role.set(node, Recurrent(role.index))
     made = outputs_by_role(graph)
     for role, node in made.items():
-        if isinstance(role, Returned) and origin(node).layer and is_state(node):
+        if isinstance(role, Returned) and not role.order and origin(node).layer and is_state(node):
             renamed[role] = replace(role, is_state=True)
     set_outputs(graph, {renamed.get(role, role): node for role, node in made.items()})

@@ -53,6 +53,7 @@ _UNARY = {**_ACTIVATIONS, "erf": sympy.erf, "neg": lambda x: -x, "square": lambd
 _BINARY = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
+    "rsub": lambda a, b: b - a,
     "mul": lambda a, b: a * b,
     "div": lambda a, b: a / b,
     "pow": lambda a, b: a**b,

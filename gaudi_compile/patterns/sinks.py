@@ -37,7 +37,7 @@ def from_scaling(scores: list[fx.Node], result: fx.Node) -> Scaling | None:
         return None
     total = totals[0]
     steps: list[fx.Node] = []
-    node = next(each for each in product.args if each is not result)
+    node = next((each for each in product.args if each is not result), None)
     while isinstance(node, fx.Node) and node is not total and node.op == "call_function":
         steps.insert(0, node)
         node = node.args[0] if node.args else None

@@ -83,6 +83,7 @@ class Call:
     key: tuple[int, ...]  # the rounded atoms
     owner: Owner | None
     hides_cache: bool
+    volume: Callable[[Sequence[int]], int]
     bucket: Bucket = field(init=False)
     recurrent: states.OpenStates | None = None
     rows: int | None = None  # of each part, if the batch is split; the bucket is then a part's
@@ -90,7 +91,7 @@ class Call:
 
     def take(self, bucket: Bucket) -> None:
         self.bucket = bucket
-        events.bucket_ran(bucket.name, math.prod(self.atoms), math.prod(self.key))
+        events.bucket_ran(bucket.name, self.volume(self.atoms), self.volume(self.key))
 
 
 def _with_offsets(call: Call) -> list[int]:
@@ -273,7 +274,8 @@ class PlanRunner:
         values = [*symbol_values, *capacities, *self._extents(tensors, known, ladders)]
         atoms = self._atoms(*values)
         key = self._bucketing.key(atoms, ladders, capacities)
-        return Call(tensors, known, values, atoms, opened, key, owner, request.hides_cache)
+        volume = self._bucketing.volume
+        return Call(tensors, known, values, atoms, opened, key, owner, request.hides_cache, volume)
 
     @property
     def resident_bytes(self) -> int:

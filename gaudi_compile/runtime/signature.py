@@ -165,8 +165,8 @@ class Signature:
         views = hand_out(states) if states else {}
         made = enumerate(zip(computed, real, shapes.output_factors, strict=True))
         tensors = [views[at] if at in views else results.unpadded(*each) for at, each in made]
-        for index in self._orders.keys() - views:
-            tensors[index] = results.with_stride_order(tensors[index], self._orders[index])
+        for index, order in self._orders.items():
+            tensors[index] = results.with_stride_order(tensors[index], order)
         return tensors
 
 

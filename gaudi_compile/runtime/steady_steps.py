@@ -320,6 +320,6 @@ def _refuse_odd_plan(plan: Plan) -> None:
     if not (plan.groups or recurrent) or not all(slab.past for slab in plan.slabs):
         raise StockStep("the model's step appends to no KV cache")
     if len(outputs(plan.graph)) != 1:
-        raise StockStep("the model's step returns more than logits, or is being measured for fp8")
+        raise StockStep("the step returns more than logits and a KV cache, or is being measured")
     if any(map(is_random, plan.graph.nodes)):
         raise StockStep("the model draws random numbers")

@@ -55,10 +55,14 @@ def _with_checked_ops(run: Run, graph: fx.Graph, target: Target) -> Run:
         pairs = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
         values = {node: tensor.clone() if node in written else tensor for node, tensor in pairs}
         for node in graph.nodes:
-            if node.op == "call_function":
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = PLAIN_LOWERINGS.get(node.target, node.target)(*args, **kwargs)
-        for node, region in regions.items():
+            region = regions.get(node)
+            for step in region.nodes if region else [node]:
+                if step.op == "call_function" and step not in values:
+                    args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
+                    values[step] = PLAIN_LOWERINGS.get(step.target, step.target)(*args, **kwargs)
+            if region is None:
+                continue
+            # At once, since a later node may write to what this one has read.
             sources = [
                 values[n] if n.op == "placeholder" else values[n].contiguous()
                 for n in region.inputs

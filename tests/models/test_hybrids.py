@@ -119,6 +119,12 @@ def test_beam_search(kind, device):
     assert_all_fused(check_generation(model, inputs, 6, {"bucket_size": 32}, num_beams=3))
 
 
+@opt_in
+def test_verify_reads_a_state_before_it_is_overwritten(device):
+    model = hybrids.tiny("mamba2").to(device)
+    assert_all_fused(check_generation(model, batch([9, 4], device), 3, {"verify": True}))
+
+
 def check_a_stop(kind, device):
     """The host has launched one more step by the time that it sees the stop token."""
     model, inputs = hybrids.tiny(kind).to(device), batch([9], device)

@@ -146,6 +146,15 @@ def test_sinks_as_a_share_of_the_logsumexp(device, rewritten):
     ]
 
 
+def test_a_logsumexp_that_scales_nothing_is_no_sink(device):
+    def function(q, k, v):
+        scores = q @ k.mT
+        result = scores.softmax(-1) @ v
+        return result * result, scores.logsumexp(-1)
+
+    assert "attention" not in check_function(function, *qkv(device))["rewrites"]
+
+
 def test_weights_that_are_zeroed_under_the_same_mask(device, rewritten):
     def function(q, k, v, hidden, zeroed=None):
         weights = (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1)

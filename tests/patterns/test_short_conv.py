@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn import Parameter
 
+import gaudi_compile
 from gaudi_compile import emulator
 
-from helpers import check_function, randn, reasons
+from helpers import assert_close, check_function, randn, reasons
 
 CHANNELS = 16
 
@@ -48,6 +49,44 @@ def test_a_dilated_one_is_left_alone(device):
         return convolved(x, weight, bias, dilation=2)[..., :5]
 
     assert check_function(dilated, *inputs(device))["rewrites"] == {}
+
+
+def test_a_past_adds_no_bucket(device):
+    def with_its_past(x, weight, bias):
+        return torch.cat([x.mT[..., :4].cos(), x.mT], -1).cumsum(-1)
+
+    fast, (_, *weights) = gaudi_compile.compile(with_its_past, bucket_size=16), inputs(device)
+    with torch.no_grad(), gaudi_compile.record() as report:
+        for x in (randn(3, length, CHANNELS, device=device) for length in (9, 13, 16)):
+            assert_close(fast(x, *weights), with_its_past(x, *weights))
+    assert report.to_dict()["programs"] == 1
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, function, weights):
+        super().__init__()
+        self.function, self.weights = function, torch.nn.ParameterList(weights)
+
+    def forward(self, x):
+        return self.function(x, *self.weights)
+
+
+def both_ways(x, *weights):
+    return from_zeros(torch.stack([x, x.flip(1)]).flatten(0, 1), *weights).mean(-1)
+
+
+def transposed(x, *weights):
+    return (from_zeros(x, *weights)[..., -4:].mT.contiguous() * 2).mT
+
+
+@pytest.mark.parametrize("function", [both_ways, transposed])
+@torch.no_grad()
+def test_a_result_that_only_looks_like_a_state(device, poison, function):
+    x, *weights = inputs(device)
+    model = torch.nn.Sequential(Layer(function, weights))
+    ours, stock = gaudi_compile.compile(model)(x), model(x)
+    assert_close(ours, stock)
+    assert ours.mT.is_contiguous() == stock.mT.is_contiguous()
 
 
 @pytest.mark.emulator
