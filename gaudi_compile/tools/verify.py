@@ -15,7 +15,7 @@ from gaudi_compile.errors import GaudiCompileError
 from gaudi_compile.ir import origin, outputs
 from gaudi_compile.ir.evaluate import evaluate
 from gaudi_compile.ir.graphs import copy_of
-from gaudi_compile.ir.nodes import is_mutation, is_random, is_tensor, op_name
+from gaudi_compile.ir.nodes import is_mutation, is_random, is_tensor, op_name, op_of
 from gaudi_compile.ir.plan import Plan
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.ops import BODIES
@@ -59,7 +59,7 @@ def _with_checked_ops(run: Run, graph: fx.Graph, target: Target) -> Run:
             for step in region.nodes if region else [node]:
                 if step.op == "call_function" and step not in values:
                     args, kwargs = fx.map_arg((step.args, step.kwargs), values.__getitem__)
-                    values[step] = PLAIN_LOWERINGS.get(step.target, step.target)(*args, **kwargs)
+                    values[step] = PLAIN_LOWERINGS.get(step.target, op_of(step))(*args, **kwargs)
             if region is None:
                 continue
             # At once, since a later node may write to what this one has read.
