@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gaudi_compile.compat.tensors import multiplies_bf16
 from gaudi_compile.ir import aten
-from gaudi_compile.ops import Attention, Fp8Moe, Fp8Projections, Moe, Projections, Rope
+from gaudi_compile.ops import Attention, Fp8Moe, Fp8Projections, Moe, Projections, Rope, ShortConv
 from gaudi_compile.passes.lower import Lowerings
 from gaudi_compile.targets.plain import PLAIN_LOWERINGS
 
@@ -91,6 +91,11 @@ def _rope(call: Rope[Tensor]) -> Tensor:
     return (x * cos + turned * sin).flatten(-2).contiguous()
 
 
+def _short_conv(call: ShortConv[Tensor]) -> Tensor:
+    """Inductor makes no vectors of channels that lie apart, and drops any copy but a stack."""
+    return replace(call, weight=torch.stack(call.weight.unbind())).body()
+
+
 def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
     """Two plain reductions are several times as fast as Inductor's one that carries an index."""
     if dim not in (-1, x.ndim - 1) or not x.ndim or not _served(x) or x.shape[-1] >= 2**31:
@@ -108,6 +113,7 @@ LOWERINGS: Lowerings = {
     Fp8Projections.op: Fp8Projections.taking(_fp8_projections),
     Attention.op: Attention.taking(_attention),
     Rope.op: Rope.taking(_rope),
+    ShortConv.op: ShortConv.taking(_short_conv),
     Moe.op: Moe.taking(_moe),
     Fp8Moe.op: Fp8Moe.taking(_fp8_moe),
 }
