@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn import Parameter
 
-from gaudi_compile.ir import spec
+from gaudi_compile.ir import shape, spec
 from gaudi_compile.ops import moe
 
 from helpers import by_default_on, check_function, randn, reasons
@@ -192,13 +192,19 @@ def bf16_inputs(device):
     [
         grouped(lambda order: order // SLOTS),
         weighted_while_sorted(lambda order: order),
-        weighted_while_sorted(lambda order: order.flip(0)),
         normed_after(),
     ],
 )
 def test_grouped(device, rewritten, function):
     """The result is rounded to bf16, and is below 4: that is an error of at most 2**-6."""
     assert fused(rewritten, function, *bf16_inputs(device), tolerance=2**-6)["activation"] == "silu"
+
+
+def test_rows_that_take_other_weights_are_fused_before_those(device, rewritten):
+    """Each slot is rounded by itself, and these weights need not sum to 1."""
+    function = weighted_while_sorted(lambda order: order.flip(0))
+    call = fused(rewritten, function, *bf16_inputs(device), tolerance=SLOTS * 2**-6)
+    assert shape(call["ids"])[1] == 1
 
 
 @pytest.mark.parametrize(
