@@ -88,6 +88,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         **_TWO,
         "layer_types": ["sliding_attention", "indexed_attention"],
         "index_layers": None,
+        "index_num_heads": 2,
         "kv_source_layers": None,
     },
     "lfm2_moe": {**_TWO, "layer_types": ["conv", "full_attention"]},
