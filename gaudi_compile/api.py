@@ -28,9 +28,11 @@ def compile(target: Any = None, /, **options: Any) -> Any:
 
 
 def from_pretrained(name: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """As ``AutoModelForCausalLM.from_pretrained``, with weights as a Gaudi's kernels read them.
+    """As transformers' ``from_pretrained``, with weights as a Gaudi's kernels read them.
 
-    Those of an fp8 checkpoint stay fp8, and experts are laid out so that they need no second copy.
+    Those of an fp8, int4 or MXFP4 checkpoint stay packed, and experts are laid out so that they
+    need no second copy. ``model_class`` chooses another class than the checkpoint's own. With a
+    ``quant_config``, or else ``QUANT_CONFIG``, weights become fp8 one at a time as they are read.
     """
     loaded = checkpoint.from_pretrained(name, **kwargs)
     experts.lay_out(loaded[0] if kwargs.get("output_loading_info") else loaded)

@@ -12,6 +12,7 @@ from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.compiler.buckets import batch_ladder, has_default_lengths, length_ladder
 from gaudi_compile.options import Options
 from gaudi_compile.quant.tensor import Fp8Tensor
+from gaudi_compile.quant.wrapper import bytes_held
 from gaudi_compile.tools import warmup
 
 
@@ -21,7 +22,7 @@ def _item_size(tensor: torch.Tensor) -> int:
 
 def weight_bytes(weights: Iterable[torch.Tensor]) -> int:
     """Of this rank's share."""
-    return sum(weight.numel() * _item_size(weight) for weight in map(local, weights))
+    return sum(map(bytes_held, map(local, weights)))
 
 
 def cache_bytes(cache: Any, options: Options, batch: int, length: int) -> int:

@@ -56,6 +56,9 @@ class Loading:
     trust_remote_code: Annotated[
         bool, flag("--trust_remote_code", "Run Python code that comes with the model.")
     ] = False
+    trust_remote_code_tokenizer: Annotated[
+        bool, flag("--trust_remote_code_tokenizer", "Run only the tokenizer's code.")
+    ] = False
     ranks: Annotated[
         int | None, flag("--ranks", "Shard over this many cards. Default: what torchrun started.")
     ] = None

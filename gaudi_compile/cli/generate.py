@@ -16,7 +16,7 @@ from gaudi_compile import writable
 from gaudi_compile.cli import flags, jobs, optimum_flags, terminal, timing
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome, flag
-from gaudi_compile.cli.generate_flags import Decoding, Tuning, Workload
+from gaudi_compile.cli.generate_flags import Decoding, Models, Tuning, Workload
 from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.options import Options
@@ -30,11 +30,11 @@ def generate(
     device: Annotated[str | None, flag("--device", "Default: the card, if any.", "hpu|cpu")] = None,
     output_dir: Annotated[Path | None, flag("--output_dir", "For results.json.", "DIR")] = None,
     show_graphs_count: Annotated[bool, flag("--show_graphs_count", "Count HPU graphs.")] = False,
-    parallel_strategy: Annotated[str, flag("--parallel_strategy", "Only none.", "none")] = "none",
     optimum_flag: Annotated[list[str] | None, typer.Option("--optimum_flag", hidden=True)] = None,
     *,
     work: Workload,
     decoding: Decoding,
+    models: Models,
     tuning: Tuning,
     how: flags.Loading,
     backend: flags.Backend,
@@ -45,8 +45,6 @@ def generate(
     would change the result.
     """
     _review(optimum_flag or [])
-    if parallel_strategy != "none":
-        raise ConfigError("--parallel_strategy is not supported: run this command under torchrun")
     if backend.bucket_size == -1:  # run_generation.py's "unset"
         backend = dataclasses.replace(backend, bucket_size=None)
     parsed = Options.parse(backend.options())
@@ -55,15 +53,18 @@ def generate(
     if output_dir:
         writable.check_file(output_dir / "results.json", "--output_dir")
 
-    job = jobs.load(name, work, decoding, how, found, parsed)
+    job = jobs.load(name, work, decoding, models, how, found, parsed)
     options = {**tuning.options(found, job.cached_tokens), **backend.options()}
     compiled = gaudi_compile.compile(job.subject, **options)
+    # The config's measurements are the model's, and not its assistant's.
+    plain = {**options, "quant_config": {"mode": "NONE"}, "release_weights": False}
+    assistant = job.assistant and gaudi_compile.compile(job.assistant, **plain)
 
     def runs(what: str, count: int) -> list[timing.Run]:
         done = []
         for number in range(count):
             with terminal.working(f"{what} {number + 1} of {count}"):
-                done.append(job.run(compiled))
+                done.append(job.run(compiled, assistant))
         return done
 
     torch.manual_seed(work.seed)

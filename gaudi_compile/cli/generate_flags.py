@@ -97,6 +97,25 @@ class Decoding:
 
 
 @dataclasses.dataclass(frozen=True)
+class Models:
+    """What runs beside the model, and how ranks share it."""
+
+    peft_model: Annotated[str | None, flag("--peft_model", "An adapter.", "MODEL")] = None
+    assistant_model: Annotated[
+        str | None, flag("--assistant_model", "A small model that drafts tokens.", "MODEL")
+    ] = None
+    parallel_strategy: Annotated[
+        str, flag("--parallel_strategy", "Under torchrun. none: the model's plans.", "none|tp|ep")
+    ] = "none"
+
+    def __post_init__(self) -> None:
+        if self.parallel_strategy not in ("none", "tp", "ep"):
+            raise ConfigError(
+                f"--parallel_strategy is none, tp or ep, not {self.parallel_strategy!r}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
 class Tuning:
     """The flags of ``run_generation.py`` that stand for an option of the backend."""
 
@@ -109,8 +128,12 @@ class Tuning:
         False
     )
     flash_attention_fast_softmax: Annotated[
-        bool, flag("--flash_attention_fast_softmax", "--softmax_mode fast")
-    ] = False
+        bool | None,
+        flag(
+            "--flash_attention_fast_softmax/--no-flash_attention_fast_softmax",
+            "--softmax_mode fast",
+        ),
+    ] = None
 
     def options(self, found: machine.Machine, cached_tokens: int | None) -> dict[str, Any]:
         options: dict[str, Any] = {}
@@ -120,7 +143,8 @@ class Tuning:
             options["max_length"] = cached_tokens
         if self.regional_compile:
             options["regional"] = True
-        if found.has_card and (self.use_flash_attention or self.flash_attention_fast_softmax):
+        is_fast = self.flash_attention_fast_softmax
+        if found.has_card and (self.use_flash_attention if is_fast is None else is_fast):
             options["softmax_mode"] = "fast"
         for name in (name for name, is_set in vars(self).items() if is_set):
             if "hpu_graphs" in name and not found.is_lazy:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from gaudi_compile.cli import loading, terminal, timing, tracing
+from gaudi_compile.cli import loading, sharding, terminal, timing, tracing
 from gaudi_compile.cli.flags import Loading
-from gaudi_compile.cli.generate_flags import Decoding, Workload
+from gaudi_compile.cli.generate_flags import Decoding, Models, Workload
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
 from gaudi_compile.options import Options
@@ -25,13 +25,20 @@ _BYTES_PER_PROMPT, _BYTES_PER_TOKEN = 1024, 64
 @dataclass(frozen=True)
 class Job:
     subject: Any
-    run: Callable[[Any], timing.Run]  # takes the compiled subject
+    run: Callable[[Any, Any], timing.Run]  # takes the subject and the assistant, compiled
     prompts: list[str]
     cached_tokens: int | None = None
+    assistant: torch.nn.Module | None = None
 
 
 def load(
-    name: str, work: Workload, decoding: Decoding, how: Loading, machine: Machine, options: Options
+    name: str,
+    work: Workload,
+    decoding: Decoding,
+    models: Models,
+    how: Loading,
+    machine: Machine,
+    options: Options,
 ) -> Job:
     settings = {**decoding.settings(), "max_new_tokens": work.max_new_tokens}
     if loading.is_function(name):
@@ -40,11 +47,17 @@ def load(
                 "--prompt, --use_chat_template and --bad_words need a tokenizer, "
                 "and file.py:function has none"
             )
+        if models.peft_model or models.assistant_model:
+            raise ConfigError("--peft_model and --assistant_model need a model, not a function")
         if work.batch_size != 1 or work.max_input_tokens:
             terminal.notice("--batch_size and --max_input_tokens have no effect on given inputs")
         function = loading.load_function(name, how, machine.device)
         return _of_function(function, machine, settings, options)
 
+    if models.assistant_model and (work.batch_size, decoding.num_beams) != (1, 1):
+        raise ConfigError("--assistant_model needs --batch_size 1 and --num_beams 1")
+    if models.parallel_strategy != "none" and sharding.count(how.ranks, has_weights=True) == 1:
+        terminal.notice("--parallel_strategy has no effect in one process; use torchrun")
     tokenizer, config = loading.load_tokenizer(name, how), loading.load_config(name, how)
     # Before any prompt is made, with the least length that they can have.
     least = max(work.max_input_tokens, 1)
@@ -66,8 +79,18 @@ def load(
     if words := decoding.bad_words:
         settings["bad_words_ids"] = tokenizer(words, add_special_tokens=False).input_ids
     decode = functools.partial(tokenizer.batch_decode, skip_special_tokens=True)
-    model = loading.load_model(name, how, machine.device)
-    return _generating(model, prompts, encode, decode, machine, settings)
+    # An adapter is merged before the weights are quantized.
+    quant_config = None if models.peft_model else options.quant_config
+    model = loading.load_model(name, how, machine.device, quant_config, models.parallel_strategy)
+    if models.peft_model:
+        model = loading.with_adapter(model, models.peft_model, how)
+    job = _generating(model, prompts, encode, decode, machine, settings)
+    if not models.assistant_model:
+        return job
+    assistant = loading.load_model(
+        models.assistant_model, replace(how, model_revision=None), machine.device
+    )
+    return replace(job, assistant=assistant, cached_tokens=None)
 
 
 def _check(
@@ -98,7 +121,9 @@ def _of_function(
         prompts = _spelt(inputs["input_ids"])
         return _generating(call, prompts, lambda: inputs, _spelt, machine, settings)
     terminal.notice("this is no language model with input_ids, so each run is one call of it")
-    return Job(call, lambda compiled: timing.call(lambda: compiled(*args, **kwargs), machine), [])
+    return Job(
+        call, lambda compiled, _: timing.call(lambda: compiled(*args, **kwargs), machine), []
+    )
 
 
 def _spelt(tokens: torch.Tensor) -> list[str]:
@@ -115,7 +140,8 @@ def _generating(
 ) -> Job:
     tokens = encode()["input_ids"].shape[1] + settings["max_new_tokens"]
 
-    def run(compiled: Any) -> timing.Run:
-        return timing.generation(compiled, encode, decode, machine, settings)
+    def run(compiled: Any, assistant: Any) -> timing.Run:
+        given = {**settings, "assistant_model": assistant} if assistant else settings
+        return timing.generation(compiled, encode, decode, machine, given)
 
     return Job(model, run, prompts, cached_tokens=tokens - 1)

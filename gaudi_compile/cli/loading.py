@@ -18,9 +18,16 @@ import gaudi_compile
 from gaudi_compile.cli import sharding, terminal
 from gaudi_compile.cli.flags import Loading
 from gaudi_compile.compat import fakes
+from gaudi_compile.compat.distributed import local
 from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError, GaudiCompileError
 from gaudi_compile.integrations import experts
+from gaudi_compile.quant.checkpoint import blanks
+from gaudi_compile.quant.checkpoint.files import Source
+from gaudi_compile.quant.checkpoint.loading import Request, converter_for, forget_scheme
+from gaudi_compile.quant.config import QuantConfig
+from gaudi_compile.quant.wrapper import PackedTensor
+from gaudi_compile.targets.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -76,39 +83,77 @@ def load_function(name: str, how: Loading, device: torch.device) -> Function:
 def load_config(name: str, how: Loading) -> Any:
     from transformers import AutoConfig
 
-    with _explained(name):
-        return AutoConfig.from_pretrained(name, **_hub_settings(how))
+    with explained(name):
+        return AutoConfig.from_pretrained(name, **hub_settings(how))
 
 
-def load_model(name: str, how: Loading, device: torch.device, weights: bool = True) -> Any:
-    """Only safetensors files are read, since the other format is a pickle."""
+def load_model(
+    name: str,
+    how: Loading,
+    device: torch.device,
+    quant_config: QuantConfig | None = None,
+    strategy: str = "none",
+) -> Any:
+    """Only safetensors files are read, since the other format is a pickle.
+
+    With a ``quant_config`` the weights become fp8 as they are read.
+    """
+    ranks, settings = sharding.count(how.ranks, has_weights=True), hub_settings(how)
+    if ranks > 1:
+        config = load_config(name, how)
+        sharding.join(ranks, config, device)
+        settings["distributed_config"] = sharding.distributed_config(config, ranks, strategy)
+    settings["quant_config"] = quant_config or {"mode": "NONE"}
+    with explained(name), terminal.working(f"loading {name}"):
+        model = gaudi_compile.from_pretrained(
+            name, dtype=how.dtype, use_safetensors=True, **settings
+        )
+        if ranks == 1:
+            _move(model, device)
+    return model.eval()
+
+
+def load_blank(
+    name: str, how: Loading, machine: Machine, quant_config: QuantConfig | None = None
+) -> Any:
+    """As ``load_model``, but from the config alone, with fake tensors."""
     from transformers import AutoModelForCausalLM
 
-    ranks, settings, dtype = sharding.count(how.ranks, weights), _hub_settings(how), how.dtype
-    config: Any = load_config(name, how) if ranks > 1 or not weights else None
+    ranks, config = sharding.count(how.ranks, has_weights=False), load_config(name, how)
     if ranks > 1:
-        sharding.join(ranks, config, device)
-    with _explained(name), terminal.working(f"loading {name}"):
-        if weights:
-            if ranks > 1:
-                settings["distributed_config"] = sharding.distributed_config(config, ranks)
-            model = gaudi_compile.from_pretrained(
-                name, dtype=dtype, use_safetensors=True, **settings
-            )
-            if ranks == 1:
-                _move(model, device)
-            return model.eval()
-        if getattr(config, "quantization_config", None):
-            terminal.notice(f"with --no-weights a quantized checkpoint is traced as {dtype}")
+        sharding.join(ranks, config, machine.device)
+    with explained(name), terminal.working(f"loading {name}"):
+        scheme = Request(name, None, {**hub_settings(how), "config": config}).scheme
+        forget_scheme(config)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=how.trust_remote_code
+                config, dtype=how.dtype, trust_remote_code=how.trust_remote_code
             )
         if ranks > 1:
             model = sharding.shard_on_meta(model, ranks)
     experts.lay_out(model)
-    fakes.materialize(model, device)
+    fakes.materialize(model, machine.device)
+    chip = machine.target if machine.has_card else "gaudi3"
+    blanks.pack(model, scheme, quant_config and converter_for(quant_config, chip), chip)
     return model.eval()
+
+
+def with_adapter(model: Any, name: str, how: Loading) -> Any:
+    """It is merged into plain weights, and runs beside packed ones."""
+    if importlib.util.find_spec("peft") is None:
+        raise ConfigError("--peft_model needs the peft package: pip install peft")
+    from peft import PeftModel
+
+    with explained(name, "adapter_config.json"), terminal.working(f"loading {name}"):
+        hub = {"token": how.token} if how.token else {}
+        if not Source(name, hub).find("adapter_model.safetensors"):
+            raise ConfigError(
+                f"{name} has no adapter_model.safetensors, and a pickle is never read"
+            )
+        adapted = PeftModel.from_pretrained(model, name, autocast_adapter_dtype=False, **hub).eval()
+    is_packed = any(isinstance(local(weight), PackedTensor) for weight in model.parameters())
+    is_kept = is_packed or adapted.active_peft_config.is_prompt_learning
+    return adapted if is_kept else adapted.merge_and_unload()
 
 
 def _move(model: torch.nn.Module, device: torch.device) -> None:
@@ -126,8 +171,10 @@ def _move(model: torch.nn.Module, device: torch.device) -> None:
 def load_tokenizer(name: str, how: Loading) -> Any:
     from transformers import AutoTokenizer
 
-    with _explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", **_hub_settings(how))
+    settings = hub_settings(how)
+    settings["trust_remote_code"] |= how.trust_remote_code_tokenizer
+    with explained(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", **settings)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise ConfigError(f"{name} has no tokenizer files")
     if tokenizer.pad_token is None:
@@ -135,20 +182,20 @@ def load_tokenizer(name: str, how: Loading) -> Any:
     return tokenizer
 
 
-def _hub_settings(how: Loading) -> dict[str, Any]:
+def hub_settings(how: Loading) -> dict[str, Any]:
     given = {"revision": how.model_revision, "token": how.token}
     return {"trust_remote_code": how.trust_remote_code, **{k: v for k, v in given.items() if v}}
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str, config: str = "config.json") -> Iterator[None]:
     """transformers and the hub explain a failure in several paragraphs."""
     from transformers.utils import logging
 
     if not os.path.isdir(name) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise ConfigError(f"{name} is not a folder, a hub name or file.py:function")
-    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        raise ConfigError(f"{name} has no config.json")
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, config)):
+        raise ConfigError(f"{name} has no {config}")
     if not sys.stderr.isatty() or not is_first_rank():
         logging.disable_progress_bar()
     try:

@@ -40,14 +40,16 @@ def join(size: int, config: Any, device: torch.device) -> None:
         atexit.register(dist.destroy_process_group)
 
 
-def distributed_config(config: Any, size: int) -> Any:
-    """Tensor parallel, and expert parallel too if the model has a plan for that."""
+def distributed_config(config: Any, size: int, strategy: str = "none") -> Any:
+    """Tensor parallel, and unless only that is asked for, expert parallel if it has a plan."""
     from transformers.distributed import DistributedConfig
 
     if not hasattr(DistributedConfig, "ep_size"):
         raise ConfigError("several ranks need a newer transformers, such as 5.27")
     has_experts = bool(getattr(config.get_text_config(), "base_model_ep_plan", None))
-    return DistributedConfig(tp_size=size, ep_size=size if has_experts else 1)
+    if strategy == "ep" and not has_experts:
+        raise ConfigError("--parallel_strategy ep needs a model with a plan for its experts")
+    return DistributedConfig(tp_size=size, ep_size=size if has_experts and strategy != "tp" else 1)
 
 
 def shard_on_meta(model: Any, size: int) -> Any:

@@ -6,16 +6,17 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, track
 from rich.table import Table
 from rich.text import Text
 
 from gaudi_compile.distributed.rank import is_first_rank
 
+_Item = TypeVar("_Item")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -53,6 +54,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def print_json(data: dict[str, Any]) -> None:
     if is_first_rank():
         print(json.dumps(data, indent=2))
+
+
+def steps(what: str, items: Sequence[_Item]) -> Iterator[_Item]:
+    """A bar on a terminal, and at most ten lines in a log."""
+    console = _console(stderr=True)
+    if console.is_terminal:
+        yield from track(items, what, console=console, transient=True)
+        return
+    for done, item in enumerate(items):
+        if done % -(-len(items) // 10) == 0:
+            console.print(_text(f"{what} {done + 1} of {len(items)} ..."), soft_wrap=True)
+        yield item
 
 
 @contextmanager

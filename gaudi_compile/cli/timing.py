@@ -47,8 +47,10 @@ def generation(
     settings: Mapping[str, Any],
 ) -> Run:
     first, start = _FirstToken(machine), time.perf_counter()
-    tokens = model.generate(**{**settings, **encode(), "stopping_criteria": [first]}).cpu()
-    steps = tokens.shape[1] - first.length + 1
+    inputs = encode()
+    tokens = model.generate(**{**settings, **inputs, "stopping_criteria": [first]}).cpu()
+    is_assisted = "assistant_model" in settings  # a first step may then give several tokens
+    steps = tokens.shape[1] - (inputs["input_ids"].shape[1] if is_assisted else first.length - 1)
     rest = (time.perf_counter() - first.at) / max(steps - 1, 1)
     texts = decode(tokens)
     return Run(time.perf_counter() - start, texts, steps, first.at - start, rest)

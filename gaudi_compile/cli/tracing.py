@@ -35,7 +35,10 @@ def load(name: str, how: Loading, machine: Machine, no_weights: bool, options: O
         raise ConfigError("--verify and measuring for fp8 need the weights")
     if loading.is_function(name):
         return loading.load_function(name, how, machine.device)
-    return loading.load_model(name, how, machine.device, weights=not no_weights)
+    quant_config = None if options.verify else options.quant_config  # it compares with the original
+    if no_weights:
+        return loading.load_blank(name, how, machine, quant_config)
+    return loading.load_model(name, how, machine.device, quant_config)
 
 
 def _needs_values(options: Options) -> bool:

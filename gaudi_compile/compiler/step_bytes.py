@@ -14,7 +14,7 @@ from gaudi_compile.ir.graphs import inputs, outputs_by_role
 from gaudi_compile.ir.nodes import is_view
 from gaudi_compile.ir.plan import Plan
 from gaudi_compile.ir.roles import Recurrent, Returned, Weight
-from gaudi_compile.ops import gaudi
+from gaudi_compile.ops import EXPERTS
 from gaudi_compile.quant.roles import QuantizedWeight, Transposed
 
 # Even a step that reads nothing takes about as long as reading this much would.
@@ -39,10 +39,10 @@ class StepBytes:
         for node in filter(facts.is_weight, inputs(plan.graph)):
             entries, role = math.prod(shape(node)), facts.role(node)
             size, readers = entries * spec(node).dtype.itemsize, _readers(node)
-            is_copy = isinstance(role, QuantizedWeight) and role.half == "data"
+            is_copy = isinstance(role, QuantizedWeight) and role.is_a_copy
             has_original = isinstance(role, Transposed) or (is_copy and not releases_weights)
             resident += size + original * entries * has_original
-            if moe := next((n for n in readers if is_op(n, gaudi.moe, gaudi.fp8_moe)), None):
+            if moe := next((n for n in readers if is_op(n, *EXPERTS)), None):
                 experts, chosen = experts + size, shape(moe.args[1])[1] / shape(moe.args[3])[0]
             elif not all(is_op(reader, aten.embedding) for reader in readers):
                 dense += size

@@ -8,6 +8,7 @@ from gaudi_compile.ops.attention import Attention, AttentionPeaks
 from gaudi_compile.ops.checked_index import CheckedIndex
 from gaudi_compile.ops.collectives import AllGather, AllReduce
 from gaudi_compile.ops.delta_rule import DeltaRule
+from gaudi_compile.ops.four_bit import PackedMoe, Unpack
 from gaudi_compile.ops.fp8 import Dequantize, Fp8Moe, Fp8Projections, Quantize, StoredLinear
 from gaudi_compile.ops.kv_append import KvAppend
 from gaudi_compile.ops.library import BODIES, FUSED, FusedOp, gaudi
@@ -19,11 +20,13 @@ from gaudi_compile.ops.short_conv import ShortConv
 from gaudi_compile.ops.state_space import SelectiveScan, SsdScan
 from gaudi_compile.ops.true_sizes import AtTrueSizes
 
+EXPERTS = (Moe.op, Fp8Moe.op, PackedMoe.op)
 SCANS = (DeltaRule.op, SsdScan.op, SelectiveScan.op)
 RECURRENT = (*SCANS, ShortConv.op)  # each has the tokens on axis 1 of its first operand
 
 __all__ = [
     "BODIES",
+    "EXPERTS",
     "FUSED",
     "RECURRENT",
     "SCANS",
@@ -41,6 +44,7 @@ __all__ = [
     "KvAppend",
     "Moe",
     "MoePeaks",
+    "PackedMoe",
     "Projections",
     "Quantize",
     "RmsNorm",
@@ -49,5 +53,6 @@ __all__ = [
     "ShortConv",
     "SsdScan",
     "StoredLinear",
+    "Unpack",
     "gaudi",
 ]

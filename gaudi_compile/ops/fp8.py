@@ -129,7 +129,8 @@ class Fp8Moe(Moe[T]):
 
     @staticmethod
     def examples(draw: Numbers) -> list[Fp8Moe[Tensor]]:
-        plain = replace(Moe.examples(draw)[0], gate_up=draw.fp8(4, 12, 8), down=draw.fp8(4, 8, 6))
+        first, *_ = Moe.examples(draw)
+        plain = replace(first, gate_up=draw.fp8(4, 12, 8), down=draw.fp8(4, 8, 6))
         stored = Fp8Moe.like(plain, draw.scale(0.1, 4), draw.scale(0.1, 4))
         scales = draw.scale(0.5), draw.scale(1.5, 4)
         return [
@@ -140,13 +141,17 @@ class Fp8Moe(Moe[T]):
 
 @define("stored_linear")
 class StoredLinear(FusedOp[T]):
-    """A linear layer whose weight a checkpoint holds in fp8. The input is not rounded to fp8."""
+    """A linear layer whose weight a checkpoint holds in fp8.
+
+    The input is exact, unless ``may_round`` says that the checkpoint was made for fp8 inputs.
+    """
 
     x: T
     data: T
     scale: T
     block: Sequence[int]
     bias: T | None
+    may_round: bool = False
 
     def body(self: StoredLinear[Tensor]) -> Tensor:
         weight = real_values(self.data, self.scale, _block(self.block), self.x.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -43,15 +43,19 @@ class Moe(FusedOp[T]):
 
     def body(self: Moe[Tensor]) -> Tensor:
         to = Routing(self.ids, len(self.down))
-        z = each_expert(to.rows(self.x), to.take(self.gate_up), to.take(self.gate_up_bias))
-        y = each_expert(activated(z, *self.gating), to.take(self.down), to.take(self.down_bias))
+        return self.through(to, to.take(self.gate_up), to.take(self.down))
+
+    def through(self: Moe[Tensor], to: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
+        """The result, from the weights that ``to`` has taken."""
+        z = each_expert(to.rows(self.x), gate_up, to.take(self.gate_up_bias))
+        y = each_expert(activated(z, *self.gating), down, to.take(self.down_bias))
         return to.mix(y, self.weights).to(self.x.dtype)
 
     def empty_result(self: Moe[Tensor]) -> Tensor:
         return self.x.new_empty(self.x.shape)
 
     @staticmethod
-    def examples(draw: Numbers) -> Sequence[Moe[Tensor]]:
+    def examples(draw: Numbers) -> Iterable[Moe[Tensor]]:
         routing = draw(8, 5).T, draw.indices(4, 5, 2), draw(5, 2)
         tensors = *routing, draw(4, 12, 8), draw(4, 8, 6)
         few = draw(1, 8), draw.indices(9, 1, 2), draw(1, 2)

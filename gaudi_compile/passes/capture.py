@@ -28,7 +28,7 @@ from gaudi_compile.ir.plan import Calling, Captured
 from gaudi_compile.ir.roles import Activation, Weight
 from gaudi_compile.ir.symbols import to_size
 from gaudi_compile.passes.obstacles import odd_ops
-from gaudi_compile.quant.tensor import Fp8Tensor
+from gaudi_compile.quant.wrapper import PackedTensor
 
 # Dynamo's guards have already checked what these assert.
 _CHECKED = (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
@@ -47,7 +47,7 @@ def refuse_odd_inputs(module: fx.GraphModule, args: Sequence[object]) -> None:
 
 
 def _is_taken(value: object) -> bool:
-    return type(value) in _PLAIN_INPUTS or isinstance(value, Fp8Tensor)
+    return type(value) in _PLAIN_INPUTS or isinstance(value, PackedTensor)
 
 
 def read(module: fx.GraphModule, traced: fx.GraphModule, args: Sequence[object]) -> Captured:

@@ -15,7 +15,7 @@ from gaudi_compile.ops import RECURRENT, Attention, gaudi
 _ORDER = (
     "rms_norm", "rope", "attention", "kv_append", "moe",
     "short_conv", "delta_rule", "ssd_scan", "selective_scan",
-    "fp8_linear", "fp8_kv", "fp8_attention", "fp8_moe",
+    "fp8_linear", "fp8_kv", "fp8_attention", "fp8_moe", "unpack", "packed_moe",
 )  # fmt: skip
 
 
@@ -32,6 +32,7 @@ def rewrites_of(node: fx.Node) -> list[str]:
         return ["attention"] + ["fp8_attention"] * (Attention.of(node).fp8_scales is not None)
     if is_op(node, gaudi.fp8_projections):
         return ["fp8_linear"] * len(specs(node))
-    if is_op(node, gaudi.fp8_moe):
-        return ["moe", "fp8_moe"]
-    return [op_name(node)] * is_op(node, gaudi.rms_norm, gaudi.rope, gaudi.moe, *RECURRENT)
+    if is_op(node, gaudi.fp8_moe, gaudi.packed_moe):
+        return ["moe", op_name(node)]
+    counted = gaudi.rms_norm, gaudi.rope, gaudi.moe, gaudi.unpack, *RECURRENT
+    return [op_name(node)] * is_op(node, *counted)

@@ -105,7 +105,7 @@ PASSES: list[Pass[Any]] = [
     Pass(
         Planning,
         "stored_fp8",
-        lambda s: keep_linears_in_fp8(s.graph),
+        lambda s: keep_linears_in_fp8(s.graph, s.args),
         applies=lambda s: s.multiplies_stored_fp8,
     ),
     Pass(Planning, "lay_out", lambda s: lay_out_experts(s.graph, s.dense_experts_for)),

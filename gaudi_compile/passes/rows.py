@@ -25,6 +25,7 @@ _SHAPED = (aten.reshape, aten.expand, aten.full)
 # For each op: how many of its first tensors have rows. The others must be the same for all rows.
 _WITH_WEIGHTS: dict[object, int] = {
     aten.linear: 1, gaudi.projections: 1, gaudi.stored_linear: 1, gaudi.rms_norm: 1, gaudi.moe: 3,
+    gaudi.packed_moe: 3,
 }  # fmt: skip
 _WITH_SCALES = (gaudi.fp8_projections, gaudi.fp8_moe)  # a dynamic scale has rows too
 _ALONG_AN_AXIS = (

@@ -68,6 +68,8 @@ class QuantBindings:
         scales += [role.scale for _, role in self._entries]
         self._scales = {scale: scale_tensor(scale.values, scale.device) for scale in scales}
         copies = [role.copy for role in given if isinstance(role, QuantizedWeight)]
+        self._own = {copy: weights.OwnWeight(copy) for copy in copies if not copy.scale_method}
+        copies = [copy for copy in copies if copy.scale_method]
         self._weights = {copy: weights.Fp8Weight(copy, config, chip) for copy in copies if config}
         moved = [role for role in given if isinstance(role, Transposed)]
         self._transposed = {role: weights.TransposedWeight(role.argument) for role in moved}
@@ -87,14 +89,15 @@ class QuantBindings:
             return []
         if self._derived and not self._is_decode:
             weights.forget_changed(self._derived, args)
-        originals = [args[weight.index] for weight in self._derived]
+        originals = [args[weight.index] for weight in (*self._derived, *self._own.values())]
         lasting = weights.gathered(self, originals, lambda: self._gather(args))
         return [*lasting, *[self._read(role, args[role.argument]) for role in self._fresh]]
 
     def _gather(self, args: Sequence[Any]) -> list[Tensor]:
         def tensor_of(role: Scale | QuantizedWeight | Transposed) -> Tensor:
             if isinstance(role, QuantizedWeight):
-                return self._weights[role.copy](args)[HALVES.index(role.half)]
+                weight = self._own.get(role.copy) or self._weights[role.copy]
+                return weight(args)[HALVES.index(role.half)]
             return self._scales[role] if isinstance(role, Scale) else self._transposed[role](args)
 
         tensors = list(map(tensor_of, self._lasting))
@@ -111,7 +114,7 @@ class QuantBindings:
 
     def _read(self, role: StoredWeight | Expanded | QuantizedPast, held: Any) -> Tensor:
         if isinstance(role, StoredWeight):
-            return held.qdata if role.half == "data" else held.scale
+            return getattr(held.mT if role.transposed else held, role.part)
         if isinstance(role, Expanded):
             return held.dequantize()
         scale = self._scales[role.scale]
@@ -124,7 +127,7 @@ class QuantBindings:
     def finish(self, args: Sequence[Any], made: list[Tensor]) -> None:
         """``made`` has a tensor for each of the plan's output roles. Cache entries are wrapped."""
         for place, entry in self._entries:
-            data, context = made[place], (entry.dtype, None, entry.limit, None)
+            data, context = made[place], (entry.dtype, None, entry.limit, None, None)
             scale = self._scales[entry.scale]
             made[place] = Fp8Tensor.unchecked(data, scale, context, data.shape, data.stride())
         if self._observed and self._config:

@@ -10,13 +10,14 @@ import difflib
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gaudi_compile.errors import ConfigError
-from gaudi_compile.quant import backtracking, jsonfile
+from gaudi_compile.quant import backtracking, jsonfile, method_objects
 from gaudi_compile.quant.jsonfile import show
+from gaudi_compile.quant.method_objects import Exceptions
 from gaudi_compile.quant.methods import SCALE_METHODS, ScaleMethod
 from gaudi_compile.report.events import warn_once
 
@@ -52,7 +53,6 @@ _CHOICES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "use_qdq": (("false",), ("true",)),
     "fake_quant": (("false",), ("true",)),
     "row_parallel_linear_allreduce_quantization": (("false",), ("true",)),
-    "calibration_sample_interval": (("0",), ()),
     # Checked, with nothing to act on: results keep the model's dtype, scales are always
     # recomputed and held in tensors, and measuring happens where the model is.
     "hp_dtype": (("bf16", "fp16", "fp32"), ()),
@@ -66,7 +66,8 @@ _IGNORED = (
     *("method", "quantize_weight", "dump_stats_xlsx_path", "verbose"),
     *("device_type", "local_rank", "global_rank", "world_size"),  # these are found out
 )
-_KEYS = (*_CHOICES, *_MUST_BE_EMPTY, *_LISTS, *_LISTS.values(), *_IGNORED, "dump_stats_path")
+_OTHERS = ("dump_stats_path", "calibration_sample_interval")
+_KEYS = (*_CHOICES, *_MUST_BE_EMPTY, *_LISTS, *_LISTS.values(), *_IGNORED, *_OTHERS)
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class QuantConfig:
     """Validated settings; made by ``load_config``."""
 
     mode: str  # "measure", "quantize" or "none"
-    scale_method: str
+    scale_method: str  # a `ScaleMethod` as text
     allowlist: ModuleList
     blocklist: ModuleList
     dump_stats_path: str  # absolute, so that a later change of directory does not move the files
@@ -94,16 +95,31 @@ class QuantConfig:
     measure_outputs: bool  # whether measuring also records the outputs of linear layers
     source: str = field(compare=False)  # for messages
     warning: str | None = field(default=None, compare=False)
+    exceptions: Exceptions = field(default_factory=Exceptions)  # modules with another method
     # Filled by `settings.measurements_of`, so that all graphs of a compiled model agree.
     loaded: list[Measurements] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @property
     def method(self) -> ScaleMethod:
-        return SCALE_METHODS[self.scale_method]
+        return ScaleMethod.of(self.scale_method)
+
+    @property
+    def all_methods(self) -> list[str]:
+        return [self.scale_method, *(method for *_, method in self.exceptions.entries)]
+
+    def for_module(self, name: str, kind: str) -> QuantConfig:
+        method = self.exceptions.method_for(name, kind)
+        return replace(self, scale_method=method) if method else self
+
+    def with_single_scales(self) -> QuantConfig:
+        """For experts with the clamped SwiGLU, whose kernel has no static scales for channels."""
+        is_static = self.method.per_channel and not self.dynamic_quantization
+        return replace(self, scale_method="maxabs_pow2") if is_static else self
 
     @property
     def needs_measurements(self) -> bool:
-        return self.mode == "quantize" and not (self.dynamic_quantization or self.method.constant)
+        are_constant = all(ScaleMethod.of(method).constant for method in self.all_methods)
+        return self.mode == "quantize" and not (self.dynamic_quantization or are_constant)
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> QuantConfig:
@@ -119,12 +135,19 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> QuantConf
 
     settings = {k: v for k, v in jsonfile.lower_keys(document, where).items() if v is not None}
     warning = _check_keys(settings, where)
+    method, exceptions = None, Exceptions()
+    if isinstance(settings.get("scale_method"), Mapping):
+        at = f"{where}: scale_method"
+        method, exceptions = method_objects.read(settings.pop("scale_method"), at)
+    # It says how often INC saves what it has measured. We save at exit, and when asked to.
+    if not str(interval := settings.get("calibration_sample_interval", 0)).strip().isdecimal():
+        raise ConfigError(f"{where}: calibration_sample_interval = {show(interval)} is no count")
     chosen = {key: _choice(settings, key, where) for key in _CHOICES}
     chip = chosen["device_for_scales"]
     prefix = settings.get("dump_stats_path", _DEFAULT_PREFIX)
     config = QuantConfig(
         mode=chosen["mode"],
-        scale_method=chosen["scale_method"],
+        scale_method=method or chosen["scale_method"],
         allowlist=_module_list(settings, "allowlist", where),
         blocklist=_module_list(settings, "blocklist", where),
         dump_stats_path=_prefix(_DEFAULT_PREFIX if prefix == "" else prefix, where),
@@ -135,10 +158,12 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> QuantConf
         measure_outputs=chosen["measure_exclude"] == "none",
         source=where,
         warning=warning,
+        exceptions=exceptions,
     )
     if prefix == "" and (config.mode == "measure" or config.needs_measurements):
         raise ConfigError(f"{where}: dump_stats_path is empty, and these settings need its files")
-    _check_dynamic(config)
+    for method in config.all_methods:
+        _check_dynamic(replace(config, scale_method=method))
     check_patterns(config, (_TYPICAL_NAME,))
     if warning:
         warn_once(warning)
@@ -186,12 +211,7 @@ def _choice(settings: Mapping[str, Any], key: str, where: str) -> str:
     word = str(value).strip().lower() if isinstance(value, str | int) else ""
     if word in ours:
         return word
-    only_inc = (
-        word in theirs
-        or (key == "scale_method" and isinstance(value, Mapping))
-        or (key == "calibration_sample_interval" and word.isdigit())
-    )
-    problem = "is not implemented" if only_inc else f"is not valid{_nearest(word, ours)}"
+    problem = "is not implemented" if word in theirs else f"is not valid{_nearest(word, ours)}"
     raise ConfigError(f"{where}: {key} = {show(value)} {problem}; use {' or '.join(ours)}")
 
 

@@ -84,6 +84,13 @@ class Grid(NamedTuple):
             scale = self._refine(axis, step).scale.narrow(axis, start // step, -(-length // step))
         return Grid(self.data.narrow(axis, start, length), scale, self._steps_with(axis, step))
 
+    def scale_at(self, steps: Sequence[int]) -> torch.Tensor:
+        """The scales for other steps, within each of which the values must share one."""
+        grid = self
+        for axis, step in enumerate(steps):
+            grid = grid._refine(axis, step)
+        return grid.scale.clone()
+
     def _refine(self, axis: int, step: int) -> Grid:
         if step == self.steps[axis]:
             return self

@@ -21,11 +21,12 @@ import torch
 from gaudi_compile.compat.tracing import rare_collections
 from gaudi_compile.distributed.rank import Rank, current_rank
 from gaudi_compile.errors import ConfigError
-from gaudi_compile.quant import jsonfile
+from gaudi_compile.quant import jsonfile, old_names
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.fingerprints import Fingerprint
 from gaudi_compile.quant.jsonfile import show
 from gaudi_compile.quant.selection import FUSED_ATTENTION, part_name, plain_name
+from gaudi_compile.report.events import warn_once
 
 MAX_BYTES = 64 << 20
 MAX_MODULES = 200_000
@@ -74,7 +75,7 @@ class Measurements:
 
         A file with no fingerprints, such as INC's, knows a weight only by its largest magnitude.
         """
-        module = plain_name(module)
+        module = self._name(module) if not self.has_relative_names else plain_name(module)
         if self.is_shared or module not in self.nodes:
             return None
         if known := self.weights.get(module):
@@ -95,9 +96,12 @@ class Measurements:
 
     def _name(self, module: str) -> str:
         """The name that a module has in the file."""
-        parts = plain_name(module).split(".")
+        module = plain_name(module)
+        if module in self.nodes:
+            return module
+        parts = module.split(".")
         endings = (".".join(parts[start:]) for start in range(len(parts) * self.has_relative_names))
-        return next((name for name in endings if name in self.nodes), plain_name(module))
+        return next((n for n in (*endings, *old_names.of(module)) if n in self.nodes), module)
 
     def part_left_out(self, modules: Collection[str]) -> str:
         """The part of a model that holds all of a graph's ``modules``, if the file predates it."""
@@ -119,6 +123,18 @@ class Measurements:
             raise ConfigError(
                 f"{self.source}: {module!r} has no {field}[{index!r}]; {_ADVICE}"
             ) from None
+
+    def hidden_peaks(self, module: str, count: int) -> list[float]:
+        """Of the hidden layer of each of a block's ``count`` experts."""
+        self.amax(module, "outputs", 1)  # for its errors. Later experts may never have run
+        peaks = [*self.nodes[self._name(module)].outputs[1:], *[0.0] * count][:count]
+        if idle := [expert for expert, peak in enumerate(peaks) if peak == 0]:
+            warn_once(
+                f"no token reached experts {idle} of {module} while measuring, so they get the "
+                "widest range of the block's other experts",
+                key="unmeasured experts",
+            )
+        return [peak or max(peaks) for peak in peaks]
 
     def has_attention(self, block: str) -> bool:
         return part_name(block, FUSED_ATTENTION) in self or self._has_matmuls(block)
@@ -248,7 +264,21 @@ def read_measurements(path: str | os.PathLike[str]) -> Measurements:
             raise ConfigError(f"{path}: module {show(name)} is given twice, with different values")
     weights = _fingerprints(document.get(WEIGHTS_KEY.lower()), path)
     is_relative = VERSION_KEY.lower() in document and not weights
+    nodes = {**_blocks_of_experts(nodes), **nodes}
     return Measurements(nodes, str(path), weights, has_relative_names=is_relative)
+
+
+def _blocks_of_experts(nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """For a model that was measured with three linear layers for each expert."""
+    peaks: dict[str, dict[int, float]] = {}  # the block's input, then each hidden layer
+    for name, node in nodes.items():
+        if (part := old_names.EXPERT_PART.fullmatch(name)) and node.inputs:
+            block, place = peaks.setdefault(part[1], {}), int(part[2]) + 1 if part[3] else 0
+            block[place] = max(block.get(place, 0.0), node.inputs[0])
+    return {
+        name: Node((block.get(0, 0.0),), tuple(block.get(n, 0.0) for n in range(max(block) + 1)))
+        for name, block in peaks.items()
+    }
 
 
 def _fingerprints(table: Any, path: Path) -> dict[str, list[Fingerprint]]:

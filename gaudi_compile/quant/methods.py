@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Literal, NamedTuple
 
 # "hw" rounds up to a scale that the chip applies at no cost; "unit" and "largest_hw" are constants.
@@ -14,6 +15,18 @@ class ScaleMethod(NamedTuple):
     per_channel: bool = False  # a weight has one scale for each output channel
     optimised: bool = False  # a weight's scale is the candidate with the least squared error
     per_token: bool = False  # an activation has one scale for each row; dynamic only
+    # The share of the fp8 range that the largest known magnitude is given.
+    activation_backoff: float = 0.25
+    weight_backoff: float = 0.5
+
+    @property
+    def text(self) -> str:
+        """Its name, or else its fields in JSON."""
+        return next((name for name, own in SCALE_METHODS.items() if own == self), json.dumps(self))
+
+    @staticmethod
+    def of(text: str) -> ScaleMethod:
+        return SCALE_METHODS.get(text) or ScaleMethod(*json.loads(text))
 
     @property
     def constant(self) -> bool:
@@ -40,6 +53,10 @@ SCALE_METHODS: dict[str, ScaleMethod] = {
     "act_maxabs_pow2_weights_pcs_opt_pow2": ScaleMethod(
         "pow2", "pow2", per_channel=True, optimised=True
     ),
-    "maxabs_pcs_pow2": ScaleMethod("pow2", "pow2", per_channel=True, per_token=True),
-    "act_maxabs_pcs_pow2_weight_maxabs_pts_pow2_hw": ScaleMethod("pow2", "hw", per_token=True),
+    "maxabs_pcs_pow2": ScaleMethod(
+        "pow2", "pow2", per_channel=True, per_token=True, activation_backoff=0.5
+    ),
+    "act_maxabs_pcs_pow2_weight_maxabs_pts_pow2_hw": ScaleMethod(
+        "pow2", "hw", per_token=True, activation_backoff=0.5
+    ),
 }

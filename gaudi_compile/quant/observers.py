@@ -194,6 +194,15 @@ def save_measurements() -> list[Path]:
         return [store.path for store in _stores.values()]
 
 
+def finish(config: QuantConfig) -> Path:
+    """Write one config's measurements, and forget them."""
+    with _lock:
+        store = _store(config)
+        del _stores[config.dump_stats_path, store.rank]
+        store.save()
+        return store.path
+
+
 def discard_measurements() -> None:
     """Forget every running maximum. Files that were saved stay."""
     with _lock:

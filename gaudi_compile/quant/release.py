@@ -75,7 +75,7 @@ def release(
                 f"on {parameter.device}"
             )
         # A DTensor that wraps the parameter has copied its storage offset, so that stays too.
-        context = (copy.dtype, copy.block, copy.fp8_max, int(parameter.storage_offset()))
+        context = (copy.dtype, copy.block, copy.fp8_max, int(parameter.storage_offset()), None)
         released: Any = ReleasedWeight.unchecked(
             copy.qdata, copy.scale, context, parameter.shape, parameter.stride()
         )

@@ -36,7 +36,7 @@ class WeightCopy:
     argument: int
     module: str
     transposed: bool
-    scale_method: str
+    scale_method: str | None  # with none it is no copy: the argument is held that way
     is_only: bool  # its module's only weight, whose largest magnitude a measurement file gives
 
 
@@ -45,13 +45,18 @@ class QuantizedWeight(_LikeAWeight):
     copy: WeightCopy
     half: Half
 
+    @property
+    def is_a_copy(self) -> bool:
+        return self.half == "data" and self.copy.scale_method is not None
+
 
 @dataclass(frozen=True)
 class StoredWeight(_LikeAWeight):
-    """Of an argument that is itself held in fp8, as a checkpoint's weights are."""
+    """Of an argument that is itself packed, as a checkpoint's weights are."""
 
     argument: int
-    half: Half
+    part: str
+    transposed: bool  # a part of the argument's transpose
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,6 @@ FP8_MAX = {"gaudi2": 240.0, "gaudi3": 448.0}
 # The exponents of the scales that each chip applies at no cost.
 HW_EXPONENTS = {"gaudi2": range(-8, 5, 4), "gaudi3": range(-55, 8)}
 
-# The share of the fp8 range that the largest known magnitude is given.
-ACTIVATION_BACKOFF = 0.25
-WEIGHT_BACKOFF = 0.5
-PER_TOKEN_BACKOFF = 0.5
-
 SMALLEST_SCALE = 2.0**-55  # the product of two scales, and its inverse, still fit float32
 _POW2_CANDIDATES = range(-10, 10)
 
@@ -70,7 +65,7 @@ def activation_scale(
     if not bool((measured.isfinite() & (measured >= 0)).all()):
         raise ConfigError(f"a measured magnitude must be finite and not negative, not {amax}")
     chip = scale_chip(config, chip)
-    return _scale(measured, ACTIVATION_BACKOFF, config.method.activations, chip)
+    return _scale(measured, config.method.activation_backoff, config.method.activations, chip)
 
 
 @torch.no_grad()
@@ -104,7 +99,7 @@ def quantize_weight(
     if not math.isfinite(largest):
         raise GaudiCompileError(f"{name} holds NaN or infinity and cannot be quantized")
     limit = FP8_MAX[chip]
-    scale = _scale(amax, WEIGHT_BACKOFF, method.weights, chip)
+    scale = _scale(amax, method.weight_backoff, method.weights, chip)
     # Among powers of two, none above the first that avoids clipping can have a smaller error,
     # and those far below it clip too much; so a few candidates stand for all.
     if method.optimised and method.per_channel:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gaudi_compile.quant import old_names
 from gaudi_compile.quant.config import ModuleList, QuantConfig, check_patterns
 
 FUSED_ATTENTION = "fused_scaled_dot_product_attention"
@@ -18,6 +19,8 @@ ATTENTION_PARTS = {
     "k_cache": "KVCache",
     "v_cache": "KVCache",
 }
+# What optimum-habana calls a block of experts; users' lists name these.
+_EXPERT_TYPES = ("MixtralSparseMoeBlock", "GaudiMixtralSparseMoeBlock", "GaudiDeepseekV3MoE")
 
 
 def plain_name(name: str) -> str:
@@ -63,6 +66,11 @@ class Selector:
         """Decide for the module at ``name``, whose class goes by any of ``types``."""
         types = (types,) if isinstance(types, str) else tuple(types)
         return self._decide(name, self._blocked(name, types), self._allowed(name, types))
+
+    def experts(self, name: str, kind: str) -> Decision:
+        types, names = (kind, *_EXPERT_TYPES), old_names.of(plain_name(name))
+        blocked = [entry for each in names for entry in self._blocked(each, types)]
+        return self._decide(name, blocked, any([self._allowed(each, types) for each in names]))
 
     def part(self, block: str, part: str) -> Decision:
         """Decide for one of ``ATTENTION_PARTS``, such as ``k_cache``, of an attention block."""

@@ -1,49 +1,65 @@
 """A tensor that is stored in fp8 and behaves as the model's dtype.
 
-An op that only rearranges values gives another ``Fp8Tensor``, with exactly the same values. Any
-other op sees the dequantized values, and writing in place is an error. Moving one to a Gaudi 2
-converts it to that chip's range.
+Moving one to a Gaudi 2 converts it to that chip's range.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
+from torch import fx
 
 from gaudi_compile.compat.fakes import FakeTensor, is_fake
-from gaudi_compile.compat.operators import schema_of
-from gaudi_compile.compat.tensors import NO_TORCH_FUNCTION, version, wrapper_subclass
-from gaudi_compile.compat.trees import tree_map_only
-from gaudi_compile.errors import GaudiCompileError
+from gaudi_compile.compat.operators import OpOverload
+from gaudi_compile.compat.tensors import version, wrapper_subclass
+from gaudi_compile.ops import Dequantize
 from gaudi_compile.ops.fp8_casts import FP8, Block, real_values
 from gaudi_compile.quant import layout
 from gaudi_compile.quant.layout import Grid
 from gaudi_compile.quant.scales import FP8_MAX
+from gaudi_compile.quant.wrapper import REPORTABLE, PackedTensor, Rule, aten
 
-aten = torch.ops.aten
-_Context = tuple[torch.dtype, Block | None, float, int | None]
-_REPORTABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _CHUNK = 1 << 24  # values converted at a time
 
 # By device type: a function that names the chip. The targets fill it in.
 CHIP_OF: dict[str, Callable[[], str]] = {}
 
 
-class Fp8Tensor(torch.Tensor):
+class Usage(NamedTuple):
+    """How a weight in fp8 is meant to be run, as its checkpoint or its conversion says."""
+
+    rounds_inputs: bool = False
+    inputs: tuple[float, ...] = ()  # static scales: one, or one for each expert
+    # The scales of its attention block's queries, keys and values, as far as they are known.
+    attention: tuple[float | None, float | None, float | None] = (None, None, None)
+    made_by: tuple[str, str] | None = None  # the scale method, and the chip that it scaled for
+
+    def doubled(self) -> Usage:
+        query, key, value = (scale and 2 * scale for scale in self.attention)
+        inputs = tuple(2 * scale for scale in self.inputs)
+        return Usage(self.rounds_inputs, inputs, (query, key, value))
+
+
+_Context = tuple[torch.dtype, Block | None, float, int | None, Usage | None]
+
+
+class Fp8Tensor(PackedTensor):
     """``qdata * scale``, reported as ``dtype``; see ``layout`` for ``scale`` and ``block``.
 
     ``fp8_max`` is the range that ``qdata`` was made for. Construction copies and reads nothing.
     """
+
+    HELD_IN = "fp8"
+    RULES: ClassVar[dict[OpOverload, list[Rule]]] = {}
 
     qdata: torch.Tensor
     scale: torch.Tensor
     block: Block | None
     fp8_max: float
     offset: int | None  # the storage offset to report, if not that of ``qdata``
-
-    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+    usage: Usage | None = None
 
     def __new__(
         cls,
@@ -53,14 +69,11 @@ class Fp8Tensor(torch.Tensor):
         *,
         fp8_max: float,
         block: Block | None = None,
+        usage: Usage | None = None,
     ) -> Self:
         layout.check(qdata, scale, block)
-        return cls.unchecked(
-            qdata, scale, (dtype, block, fp8_max, None), qdata.shape, qdata.stride()
-        )
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """``__new__`` has done everything."""
+        context = dtype, block, fp8_max, None, usage
+        return cls.unchecked(qdata, scale, context, qdata.shape, qdata.stride())
 
     @classmethod
     def unchecked(
@@ -72,15 +85,15 @@ class Fp8Tensor(torch.Tensor):
         stride: Sequence[int],
     ) -> Self:
         """The constructor without its checks, which are too slow for each step."""
-        dtype, block, fp8_max, offset = context
+        dtype, block, fp8_max, offset, usage = context
         start = qdata.storage_offset() if offset is None else offset
         self: Any = wrapper_subclass(cls, size, stride, start, dtype=dtype, device=qdata.device)
         self.qdata, self.scale, self.block, self.fp8_max = qdata, scale, block, fp8_max
-        self.offset = offset
+        self.offset, self.usage = offset, usage
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], _Context]:
-        return ["qdata", "scale"], (self.dtype, self.block, self.fp8_max, self.offset)
+        return ["qdata", "scale"], (self.dtype, self.block, self.fp8_max, self.offset, self.usage)
 
     @classmethod
     def __tensor_unflatten__(
@@ -93,8 +106,23 @@ class Fp8Tensor(torch.Tensor):
         return cls.unchecked(inner["qdata"], inner["scale"], context, outer_size, outer_stride)
 
     def dequantize(self) -> torch.Tensor:
-        """The values, as a plain tensor."""
         return real_values(self.qdata, self.scale, self.block, self.dtype)
+
+    def unpacking(self, parts: dict[str, fx.Node]) -> Dequantize:
+        return Dequantize(parts["qdata"], parts["scale"], list(self.block or ()), self.dtype)
+
+    def used_as(self, usage: Usage | None) -> Self:
+        context = *self.__tensor_flatten__()[1][:4], usage
+        return self.unchecked(self.qdata, self.scale, context, self.shape, self.stride())
+
+    def laid_out(self, is_transposed: bool) -> Self:
+        """Outputs lead in memory, and each expert has a scale of its own."""
+        data = self.qdata.mT.contiguous().mT if is_transposed else self.qdata.contiguous()
+        scale = (
+            self.scale.expand(len(data)) if (data.ndim, self.scale.ndim) == (3, 0) else self.scale
+        )
+        context = self.dtype, self.block, self.fp8_max, None, self.usage
+        return self.unchecked(data, scale.contiguous(), context, data.shape, data.stride())
 
     def for_chip(self, chip: str) -> Fp8Tensor:
         """This tensor if ``chip`` can hold its range; else one with half the data, twice the scale.
@@ -107,19 +135,11 @@ class Fp8Tensor(torch.Tensor):
         halved = self.qdata.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for chunk in halved.view(-1).split(_CHUNK):
             chunk.copy_((chunk.float() * 0.5).to(FP8))
-        data, limit = halved.to(self.device), FP8_MAX[chip]
-        return Fp8Tensor(data, self.scale * 2, self.dtype, fp8_max=limit, block=self.block)
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        # Dynamo cannot take a sliced view of a subclass as an input with dynamic sizes, and a
-        # cropped cache is one. Detached, it still shares memory but is not recorded as a view.
-        return torch.Tensor.__getitem__(self, index).detach()
-
-    def tolist(self) -> Any:
-        return self.dequantize().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        if self.ndim >= 2 and self.qdata.mT.is_contiguous():
+            halved = halved.mT.contiguous().mT
+        data, limit, usage = halved.to(self.device), FP8_MAX[chip], self.usage
+        result = Fp8Tensor(data, self.scale * 2, self.dtype, fp8_max=limit, block=self.block)
+        return result.used_as(usage and usage.doubled())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -128,62 +148,11 @@ class Fp8Tensor(torch.Tensor):
             f"fp8_max={self.fp8_max:g})"
         )
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if any(kind is not cls and issubclass(kind, cls) for kind in types):
-            return NotImplemented
-        if func.overloadpacket in _COMPOSITE:
-            result = func.decompose(*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
-            # A view shares its base's version counter, which an inference tensor cannot have.
-            with torch.inference_mode(False), torch.no_grad():
-                return _run(func, args, kwargs)
-        return _run(func, args, kwargs)
 
-
-torch.serialization.add_safe_globals([Fp8Tensor, (Fp8Tensor, "gaudi_compile.fp8.tensor.Fp8Tensor")])
-
-
-def _run(func: Any, args: Any, kwargs: Any) -> Any:
-    for rule in _RULES.get(func, ()):
-        result = rule(func, *args, **kwargs)
-        if result is not None:
-            return result
-
-    def refuse(tensor: Fp8Tensor) -> None:
-        raise GaudiCompileError(
-            f"{func} would write into a tensor that is held in fp8; "
-            "replace the tensor, or work on its dequantize()"
-        )
-
-    for position, argument in enumerate(schema_of(func).arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            target = args[position] if position < len(args) else kwargs.get(argument.name)
-            tree_map_only(Fp8Tensor, refuse, target)
-    args, kwargs = tree_map_only(Fp8Tensor, Fp8Tensor.dequantize, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-# A rule takes the op and its arguments. It returns None if the result cannot stay in fp8.
-_Rule = Callable[..., Any]
-_RULES: dict[Any, list[_Rule]] = {}
-# Inference mode delivers these whole; elsewhere they arrive as the ops that have rules.
-_COMPOSITE = {aten.to, aten.contiguous, aten.reshape, aten.narrow, aten.flatten, aten.mT}
-_COMPOSITE |= {aten.repeat_interleave, aten.type_as, aten.view_as}
-
-
-def _rule(*ops: Any) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        for op in ops:
-            _RULES.setdefault(op, []).append(rule)
-        return rule
-
-    return register
+torch.serialization.add_safe_globals(
+    [Fp8Tensor, (Fp8Tensor, "gaudi_compile.fp8.tensor.Fp8Tensor"), Usage]
+)
+_rule = Fp8Tensor.rule
 
 
 def _like(x: Fp8Tensor, data: torch.Tensor, scale: torch.Tensor, block: Block | None) -> Fp8Tensor:
@@ -201,21 +170,27 @@ def _alias(func: Any, x: Fp8Tensor) -> Fp8Tensor:
     return x.unchecked(x.qdata, x.scale, x.__tensor_flatten__()[1], x.shape, x.stride())
 
 
+@_rule(aten.view.default)
+def _same_shape(func: Any, x: Fp8Tensor, shape: Sequence[int]) -> Fp8Tensor | None:
+    """``DTensor.from_local`` takes this view of a rank's shard."""
+    return _alias(func, x) if tuple(shape) == tuple(x.shape) else None
+
+
 @_rule(aten.clone.default)
 def _clone(func: Any, x: Fp8Tensor, **kwargs: Any) -> Fp8Tensor:
-    return _like(x, func(x.qdata, **kwargs), x.scale, x.block)
+    return _like(x, func(x.qdata, **kwargs), x.scale, x.block).used_as(x.usage)
 
 
 @_rule(aten._to_copy.default)
 def _to_copy(func: Any, x: Fp8Tensor, dtype: Any = None, **kwargs: Any) -> Fp8Tensor | None:
     dtype, device = dtype or x.dtype, kwargs.get("device") or x.device
-    if dtype not in _REPORTABLE:
+    if dtype not in REPORTABLE:
         return None
     if device.type in CHIP_OF and x.device.type == "cpu" and not is_fake(x.qdata):
         chip = CHIP_OF[device.type]()
         x = x.for_chip(chip) if chip in FP8_MAX else x
     data, scale = func(x.qdata, **kwargs), x.scale.to(device)
-    return Fp8Tensor(data, scale, dtype, fp8_max=x.fp8_max, block=x.block)
+    return Fp8Tensor(data, scale, dtype, fp8_max=x.fp8_max, block=x.block, usage=x.usage)
 
 
 @_rule(aten.copy_.default)
@@ -228,6 +203,7 @@ def _copy(func: Any, x: Any, source: Any, non_blocking: bool = False) -> Fp8Tens
     elif isinstance(x, torch.nn.Parameter) and x.shape == source.shape:
         new: Any = _to_copy(aten._to_copy.default, source, device=x.device)
         x.qdata, x.scale, x.block, x.fp8_max = new.qdata, new.scale, new.block, new.fp8_max
+        x.usage = new.usage
     else:
         return None
     return x
@@ -249,12 +225,6 @@ def _under_one_scale(func: Any, x: Any, *args: Any, **kwargs: Any) -> Fp8Tensor 
     return _like(x, func(x.qdata, *args, **kwargs), x.scale, None)
 
 
-@_rule(aten.view.default)
-def _same_shape(func: Any, x: Fp8Tensor, shape: Sequence[int]) -> Fp8Tensor | None:
-    """``DTensor.from_local`` takes this view of a rank's shard."""
-    return _alias(func, x) if tuple(shape) == tuple(x.shape) else None
-
-
 @_rule(aten.select.int, aten.index_select.default, aten.index.Tensor)
 def _pick_experts(func: Any, x: Fp8Tensor, *args: Any) -> Fp8Tensor | None:
     if func is aten.index.Tensor:
@@ -267,6 +237,11 @@ def _pick_experts(func: Any, x: Fp8Tensor, *args: Any) -> Fp8Tensor | None:
     if x.block is not None and x.ndim == 2:
         return None
     return _like(x, func(x.qdata, *args), func(x.scale, *args), x.block)
+
+
+@_rule(aten.squeeze.dim)
+def _only_expert(func: OpOverload, x: Fp8Tensor, axis: int) -> Fp8Tensor | None:
+    return _pick_experts(aten.select.int, x, axis, 0) if x.shape[axis] == 1 else None
 
 
 @_rule(aten.transpose.int, aten.t.default)
@@ -310,7 +285,6 @@ def _join(func: Any, tensors: Sequence[Any], axis: int = 0) -> Fp8Tensor | None:
 
 def stamp(weight: torch.Tensor) -> tuple[int, ...]:
     """Changes when the weight is written to or moved. It is taken at every call."""
-    if type(weight) is not torch.nn.Parameter and isinstance(weight, Fp8Tensor):
-        data, scale = weight.qdata, weight.scale
-        return version(data), data.data_ptr(), version(scale), scale.data_ptr()
+    if type(weight) is not torch.nn.Parameter and isinstance(weight, PackedTensor):
+        return tuple([each for part in weight.parts.values() for each in stamp(part)])
     return version(weight), 0 if type(weight) is FakeTensor else weight.data_ptr()

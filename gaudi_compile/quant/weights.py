@@ -19,6 +19,7 @@ from gaudi_compile.compat.fakes import is_fake
 from gaudi_compile.ir import Spec
 from gaudi_compile.quant import fingerprints
 from gaudi_compile.quant.config import QuantConfig
+from gaudi_compile.quant.measurements import Measurements
 from gaudi_compile.quant.release import ReleasedWeight, fp8_copy, release
 from gaudi_compile.quant.roles import WeightCopy
 from gaudi_compile.quant.scales import fp8_max, quantize_weight, scale_chip
@@ -86,15 +87,26 @@ def _identity(weight: Tensor) -> _Identity:
     return fingerprints.of(weight.shape, fingerprints.sample(weight)), peak
 
 
+def _warn_of_mismatch(measured: Measurements, module: str, how: str) -> None:
+    warn_once(
+        f"{measured.source} holds the measurements of another model: the weight of {module!r} "
+        f"{how}. Its scales may be far off; measure this model, with mode = MEASURE and a "
+        "dump_stats_path of its own"
+    )
+
+
+def warn_if_not_measured(measured: Measurements, module: str, weight: Tensor) -> bool:
+    """For a weight that is about to be converted, and cannot be compared afterwards."""
+    if how := measured.mismatch(module, *_identity(weight)):
+        _warn_of_mismatch(measured, module, how)
+    return bool(how)
+
+
 def warn_of_another_model(weights: Iterable[Fp8Weight], args: Sequence[Any]) -> None:
     """Graphs and plans are shared between models, so this is asked whenever the weights change."""
     for weight in weights:
         if weight.measured and (how := weight.mismatch(args)):
-            warn_once(
-                f"{weight.measured.source} holds the measurements of another model: the weight of "
-                f"{weight.name!r} {how}. Its scales may be far off; measure this model, with "
-                "mode = MEASURE and a dump_stats_path of its own"
-            )
+            _warn_of_mismatch(weight.measured, weight.name, how)
             return
 
 
@@ -132,12 +144,24 @@ class TransposedWeight(DerivedWeight):
         return _Copy(stamp(weight), Spec.of(weight), _sample(weight), (weight.mT.contiguous(),))
 
 
+class OwnWeight(DerivedWeight):
+    """Gives the data and scale of a weight that is held in fp8, or of its transpose."""
+
+    def __init__(self, copy: WeightCopy) -> None:
+        self.index, self.transposed, self.key = copy.argument, copy.transposed, "own"
+
+    def __call__(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+        held = args[self.index].mT if self.transposed else args[self.index]
+        return held.qdata, held.scale
+
+
 class Fp8Weight(DerivedWeight):
     """Gives the fp8 data and scale of one of a call's weights."""
 
     def __init__(self, copy: WeightCopy, config: QuantConfig, chip: str) -> None:
         self.index, self.name, self.transposed = copy.argument, copy.module, copy.transposed
         self.chip, self.measured, self.is_only = chip, measurements_of(config), copy.is_only
+        assert copy.scale_method
         self.config = replace(config, scale_method=copy.scale_method)
         self.method = (copy.scale_method, scale_chip(config, chip))
         self.key = (*self.method, copy.transposed)

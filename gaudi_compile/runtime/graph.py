@@ -25,6 +25,7 @@ from gaudi_compile.ir.plan import Captured
 from gaudi_compile.options import Options
 from gaudi_compile.passes.capture import odd_input, origin_of
 from gaudi_compile.passes.write_back import is_cache
+from gaudi_compile.quant import ranges
 from gaudi_compile.report import GraphReport, Refusal, events
 from gaudi_compile.report.notes import GraphNotes
 from gaudi_compile.runtime import fallback, requests, retraces
@@ -110,6 +111,7 @@ class CompiledGraph:
         self._left_alone: fallback.Call | None = None
         self._shards: dtensor.Shards | None = None
         self._peers = peers.Alone()
+        self._raw_fp8: list[int] | None = None
         self._not_ours = None if self._is_piece else self._why_not_ours()
         self._may_be_shared = peers.are_running() and not self._not_ours and not self._is_piece
         if not self._not_ours:
@@ -142,6 +144,10 @@ class CompiledGraph:
             unwrapped = self._shards.unwrap(args) if self._shards else args
             arrive(self._existing_runner(unwrapped), unwrapped)
         events.graph_ran(self.report)
+        if self._raw_fp8 is None:
+            self._raw_fp8 = ranges.places_of_raw_weights(args)
+        for place in self._raw_fp8:
+            ranges.check_raw(args[place])
         if self._may_be_shared:
             self._find_peers(args)
         given = self._shards.unwrap(args) if self._shards else args

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from gaudi_compile.emulator import machine, native
-from gaudi_compile.emulator.ops import fp8
+from gaudi_compile.emulator import machine
+from gaudi_compile.emulator.ops import fp8, int4
 from gaudi_compile.emulator.ops.contract import (
     Call,
     Kernel,
@@ -35,7 +35,14 @@ def _has_relu2() -> bool:
     return machine.current().release >= "1.24.2"
 
 
+def _packing(call: Call) -> str | None:
+    return "mxfp4" if hasattr(call, "is_fp4") else "int4" if hasattr(call, "is_signed") else None
+
+
 def _scaling(call: Call) -> str | None:
+    """Of the forms in fp8."""
+    if _packing(call):
+        return None
     if hasattr(call, "block_size"):
         return "blockwise"
     if hasattr(call, "d_scale_intermediate_hidden_states"):
@@ -62,7 +69,7 @@ def _check(call: Call) -> None:
             require(len(value) == experts, f"{name} must have one item for each of the experts")
     if hasattr(call, "w12_bias"):
         confirmed(call.permuted_weights, "biases without permuted_weights")
-        hangs = machine.current().chip == "gaudi2" and not _scaling(call)
+        hangs = machine.current().chip == "gaudi2" and not _scaling(call) and not _packing(call)
         require(not hangs, "bias_fused_weights hangs a Gaudi 2; use an fp8 form or plain matmuls")
     else:
         known = [name for name in _ACTIVATIONS if name != "relu2" or _has_relu2()]
@@ -71,12 +78,18 @@ def _check(call: Call) -> None:
 
     require(call.w3[0].ndim == 2, "each expert's weight must be a 2-D tensor")
     hidden, inner = call.hidden_states.shape[1], call.w3[0].shape[int(call.permuted_weights)]
-    if hasattr(call, "w12"):
+    if _packing(call):
+        confirmed(call.permuted_weights, "packed weights without permuted_weights")
+        inner *= 2 * call.w3[0].itemsize
+        _check_packed(call, "w12", 2 * inner, hidden)
+        _check_packed(call, "w3", hidden, inner)
+    elif hasattr(call, "w12"):
         _check_projection(call, "w12", 2 * inner, hidden)
     else:
         _check_projection(call, "w1", inner, hidden)
         _check_projection(call, "w2", inner, hidden)
-    _check_projection(call, "w3", hidden, inner)
+    if not _packing(call):
+        _check_projection(call, "w3", hidden, inner)
     if _scaling(call) == "static":
         for scale in (call.d_scale_hidden_states, *call.d_scale_intermediate_hidden_states):
             fp8.check_scale(scale, "a static activation scale")
@@ -87,14 +100,17 @@ def _check(call: Call) -> None:
 
 def _check_routing(call: Call) -> None:
     x, ids, weights = call.hidden_states, call.expert_routing_table, call.router_weights
-    if _scaling(call) == "blockwise":
+    if _scaling(call) == "blockwise" or _packing(call):
         require(x.dtype == torch.bfloat16, f"hidden_states must be bf16, not {x.dtype}")
     elif _scaling(call):
         fp8.check_fp8(x.dtype, "hidden_states")
     else:
         check_float(x.dtype, "hidden_states")
     require(x.ndim == 2, f"hidden_states must be 2-D, not {list(x.shape)}")
-    require(ids.dtype == torch.int64, f"the routing table must be int64, not {ids.dtype}")
+    if _packing(call) == "mxfp4":  # Intel's tests pass int64, which vllm-gaudi says does not work
+        confirmed(ids.dtype == torch.int32, f"a routing table of {ids.dtype} with MXFP4")
+    else:
+        require(ids.dtype == torch.int64, f"the routing table must be int64, not {ids.dtype}")
     require(
         weights.dtype == _dtype(call), f"router_weights must be {_dtype(call)}, not {weights.dtype}"
     )
@@ -103,6 +119,39 @@ def _check_routing(call: Call) -> None:
         f"the routing table {list(ids.shape)} and router_weights {list(weights.shape)} "
         f"must both be [{x.shape[0]}, K]",
     )
+
+
+def _check_packed(call: Call, name: str, outputs: int, inputs: int) -> None:
+    def each(listed: str, dtype: torch.dtype, *shape: int) -> None:
+        for x in getattr(call, listed, None) or ():
+            require((x.dtype, x.shape) == (dtype, shape), f"each {listed} must be {dtype} {shape}")
+            confirmed(x.is_contiguous(), f"a strided {listed}, which a card may copy at every call")
+
+    scales, groups = f"d_scale_{name}", getattr(call, f"d_scale_{name}")[0].shape[-1]
+    each(f"{name}_bias", torch.bfloat16, outputs)
+    if _packing(call) == "mxfp4":
+        confirmed(call.is_fp4 and call.block_size == 32, "anything but fp4 in blocks of 32")
+        require(inputs % 32 == 0, f"{inputs} inputs are no whole blocks")
+        each(name, torch.uint8, outputs, inputs // 2)
+        each(scales, torch.uint8, outputs, inputs // 32)
+        return
+    confirmed(inputs % (32 * groups) == 0, "groups that are no multiple of 32")
+    has_all = (call.zero_point_w12 is None) == (call.zero_point_w3 is None)
+    require(has_all, "zero points are given for all weights or for none")
+    each(name, torch.int32, outputs, inputs // 8)
+    for listed in (scales, f"zero_point_{name}"):
+        each(listed, torch.bfloat16, outputs, groups)
+
+
+def _unpacked(call: Call, name: str, expert: int) -> torch.Tensor:
+    """The kernel expands an expert to bf16 before it multiplies."""
+    words, scale = getattr(call, name)[expert], getattr(call, f"d_scale_{name}")[expert]
+    if _packing(call) == "mxfp4":
+        return int4.mxfp4(words, scale).bfloat16()
+    codes, zeros = int4.nibbles(words), getattr(call, f"zero_point_{name}")
+    values = ((codes ^ 8) - 8 if call.is_signed else codes).unflatten(1, (scale.shape[1], -1))
+    values = values.float() - (zeros[expert][..., None] if zeros else 0)
+    return (values * scale[..., None]).flatten(1).bfloat16()
 
 
 def _check_projection(call: Call, name: str, outputs: int, inputs: int) -> None:
@@ -132,7 +181,7 @@ def _check_projection(call: Call, name: str, outputs: int, inputs: int) -> None:
 
 
 def _project(call: Call, name: str, expert: int, x: torch.Tensor) -> torch.Tensor:
-    weight = getattr(call, name)[expert]
+    weight = _unpacked(call, name, expert) if _packing(call) else getattr(call, name)[expert]
     weight = fp8.decode(weight) if _scaling(call) else weight.float()
     scale = getattr(call, f"d_scale_{name}")[expert] if _scaling(call) else None
     if scale is not None and _scaling(call) == "blockwise":
@@ -181,8 +230,9 @@ def _run(call: Call) -> torch.Tensor:
     x = x.float()
 
     # Outside a compiled graph a card runs another implementation: every expert on every token,
-    # with ids taken as positions in the weight lists. In lazy mode every op is in a graph.
-    compiled = machine.current().lazy or bool(native.library().in_recipe())
+    # with ids taken as positions in the weight lists.
+    compiled = int4.is_in_a_graph()
+    require(compiled or not _packing(call), "the packed forms run only in a compiled graph")
     if not compiled:
         require(
             ((ids >= 0) & (ids < len(call.w3))).all(),

@@ -51,7 +51,7 @@ def _finite(c: PadContext, node: fx.Node) -> torch.Tensor:
     return c[node] if is_finite(node) else c.filled(node, 0, [2])
 
 
-@rule("moe fp8_moe moe_peaks", gaudi)
+@rule("moe fp8_moe packed_moe moe_peaks", gaudi)
 def _moe(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     """A padded token is sent to an expert that does not exist, and costs nothing."""
     if c.is_padded(a["x"], -1) or c.is_padded(a["gate_up"], 0):
@@ -90,7 +90,7 @@ def _quantize(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     return c.run(node, x=c.filled(a["x"], 0))
 
 
-@rule("dequantize", gaudi)
+@rule("dequantize unpack", gaudi)
 def _dequantize(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     return c.run(node)
 

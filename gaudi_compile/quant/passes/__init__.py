@@ -1,4 +1,4 @@
-"""Inserts observers or fp8 nodes, and unwraps inputs that are already held in fp8."""
+"""Inserts observers or fp8 nodes, and unwraps inputs that are packed."""
 
 from __future__ import annotations
 
@@ -10,21 +10,23 @@ from gaudi_compile.errors import Unsupported
 from gaudi_compile.ir import prune
 from gaudi_compile.ir.graphs import merge_repeats
 from gaudi_compile.ir.plan import Captured
+from gaudi_compile.quant import ranges
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.passes.measure import insert_observers
+from gaudi_compile.quant.passes.own_scales import use_own_scales
 from gaudi_compile.quant.passes.quantize import Quantizer
 from gaudi_compile.quant.passes.sites import find_sites
 from gaudi_compile.quant.passes.unwrap import unwrap_inputs
 from gaudi_compile.quant.selection import Selector
-from gaudi_compile.quant.tensor import Fp8Tensor
+from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.report import GraphReport
 from gaudi_compile.report.events import warn_once
 
 
 def refuse_writes_to_fp8(captured: Captured, args: Sequence[object]) -> None:
     written = (arg for index, arg in enumerate(args) if index in captured.calling.writes)
-    if any(isinstance(arg, Fp8Tensor) for arg in written):
-        raise Unsupported("it writes to a tensor that is held in fp8", captured.write_steps)
+    if held := next((arg.HELD_IN for arg in written if isinstance(arg, PackedTensor)), None):
+        raise Unsupported(f"it writes to a tensor that is held in {held}", captured.write_steps)
 
 
 def apply_fp8(
@@ -34,17 +36,20 @@ def apply_fp8(
     chip: str,
     report: GraphReport,
 ) -> None:
+    ranges.check_packed(args, chip)
     if config is not None:
         if config.warning:
             warn_once(config.warning)
-        sites = find_sites(graph, Selector(config), report)
+        sites = find_sites(graph, args, Selector(config), report)
         if config.mode == "measure":
             insert_observers(graph, sites, config.measure_outputs)
         else:
             Quantizer(graph, args, config, chip, report).run(sites)
-        prune(graph)
-    elif not any(isinstance(arg, Fp8Tensor) for arg in args):
+    elif any(isinstance(arg, PackedTensor) for arg in args):
+        use_own_scales(graph, args, chip, report)
+    else:
         return
-    unwrap_inputs(graph, args, chip)
+    prune(graph)
+    unwrap_inputs(graph, args)
     prune(graph)
     merge_repeats(graph)

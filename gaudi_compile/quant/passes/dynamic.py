@@ -14,12 +14,11 @@ def dynamic_scale(b: Builder, x: fx.Node, config: QuantConfig, chip: str) -> fx.
     """``[..., 1]`` for a per-token method, else 0-dim."""
     magnitude, method = b.pointwise(aten.abs.default, x), config.method
     if method.per_token:
-        like, backoff = spec(x).like((*shape(x)[:-1], 1)), scales.PER_TOKEN_BACKOFF
+        like = spec(x).like((*shape(x)[:-1], 1))
         peak = b.call(aten.amax.default, magnitude, [-1], True, like=like)
     else:
-        backoff = scales.ACTIVATION_BACKOFF
         peak = b.call(aten.amax.default, magnitude, [], like=spec(x).like(()))
-    room = scales.fp8_max(config, chip) * backoff
+    room = scales.fp8_max(config, chip) * method.activation_backoff
     scale = b.pointwise(aten.div.Tensor, b.cast(peak, torch.float32), room)
     scale = b.pointwise(aten.clamp_min.default, scale, scales.SMALLEST_SCALE)
     if method.activations == "pow2":

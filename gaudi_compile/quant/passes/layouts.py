@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -13,18 +13,20 @@ from gaudi_compile.ir.nodes import arguments, operand
 from gaudi_compile.ir.roles import Weight
 from gaudi_compile.ops import Dequantize, Moe, StoredLinear, gaudi
 from gaudi_compile.quant.passes.sites import stored_weight
-from gaudi_compile.quant.roles import Transposed
+from gaudi_compile.quant.roles import StoredWeight, Transposed
 from gaudi_compile.report.events import warn_once
 
 
-def keep_linears_in_fp8(graph: fx.Graph) -> None:
+def keep_linears_in_fp8(graph: fx.Graph, args: Sequence[object]) -> None:
     """A checkpoint's fp8 weight is multiplied as it is, and not expanded first."""
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         weight, bias = operand(node, 1), arguments(node)["bias"]
         if is_op(weight, gaudi.dequantize) and len(shape(weight)) == 2:
             held = Dequantize.of(weight)
-            if facts.is_weight(held.data):
-                fused = StoredLinear(operand(node), held.data, held.scale, held.block, bias)
+            if isinstance(role := facts.role(held.data), StoredWeight):
+                usage = getattr(args[role.argument], "usage", None)
+                may_round = bool(usage and usage.rounds_inputs)
+                fused = StoredLinear(operand(node), *held.arguments[:3], bias, may_round)
                 node.replace_all_uses_with(fused.emit(Builder(node), spec(node)))
     prune(graph)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torch import fx
+from torch import Tensor, fx
 
 from gaudi_compile.compat import module_paths
 from gaudi_compile.ir import aten, facts, is_op, origin
@@ -15,12 +16,14 @@ from gaudi_compile.ir.nodes import (
     refusal,
 )
 from gaudi_compile.ops import Attention, Moe, gaudi
+from gaudi_compile.quant.four_bit import FourBitTensor
+from gaudi_compile.quant.roles import WeightCopy
 from gaudi_compile.quant.selection import Decision, Selector, part_name
+from gaudi_compile.quant.tensor import Fp8Tensor
+from gaudi_compile.quant.weights import OwnWeight
 from gaudi_compile.report import GraphReport
 from gaudi_compile.report.events import warn_once
 
-# What optimum-habana calls a block of experts; users' lists name these.
-_EXPERT_TYPES = ("MixtralSparseMoeBlock", "GaudiMixtralSparseMoeBlock", "GaudiDeepseekV3MoE")
 _OTHER_PRODUCTS = (aten.matmul, aten.einsum, aten.conv1d, aten.conv2d, aten.conv3d)
 
 
@@ -55,6 +58,18 @@ def stored_weight(node: fx.Node) -> tuple[fx.Node, bool] | None:
     return (node, False) if facts.is_weight(node) else None
 
 
+def own_tensors(
+    weight: fx.Node, module: str, args: Sequence[object]
+) -> tuple[WeightCopy, tuple[Tensor, ...]] | None:
+    """The data and scale of a weight that is held in fp8 just as the kernels take it."""
+    stored = stored_weight(weight)
+    if not stored or not isinstance(args[facts.argument_of(stored[0])], Fp8Tensor):
+        return None
+    copy = WeightCopy(facts.argument_of(stored[0]), module, stored[1], None, False)
+    data, scale = OwnWeight(copy)(args)
+    return (copy, (data, scale)) if data.is_contiguous() and scale.ndim < data.ndim else None
+
+
 def _expert_weights(node: fx.Node) -> tuple[fx.Node, fx.Node]:
     return Moe.of(node).gate_up, Moe.of(node).down
 
@@ -63,7 +78,9 @@ def keep_high_precision(report: GraphReport, kind: str, node: fx.Node, reason: s
     report.high_precision.append(refusal(kind, node, reason))
 
 
-def find_sites(graph: fx.Graph, selector: Selector, report: GraphReport) -> Sites:
+def find_sites(
+    graph: fx.Graph, args: Sequence[object], selector: Selector, report: GraphReport
+) -> Sites:
     sites, caches_seen = Sites(), Counter[str]()
     selector.expect(origin(node).module for node in graph.nodes)
 
@@ -79,21 +96,19 @@ def find_sites(graph: fx.Graph, selector: Selector, report: GraphReport) -> Site
     for node in graph.nodes:
         name, kind = origin(node).module, origin(node).module_type
         if is_op(node, aten.linear):
+            tests = selector.module(name, kind), _is_no_router(node)
             consider(
-                "linear", sites.linears, node, name, selector.module(name, kind), _is_layer(node)
+                "linear", sites.linears, node, name, *tests, _are_stored(args, operand(node, 1))
             )
         elif is_op(node, gaudi.attention):
-            tests = selector.attention(name), _has_fp8_kernel(node)
+            tests = selector.attention(name), has_fp8_kernel(node)
             consider("attention", sites.attentions, node, name, *tests)
         elif is_op(node, gaudi.kv_append):
             part = ("k_cache", "v_cache")[caches_seen[name] % 2]  # keys are appended first
             caches_seen[name] += 1
             consider("kv", sites.caches, node, part_name(name, part), selector.part(name, part))
         elif is_op(node, gaudi.moe):
-            tests = (
-                selector.module(name, (kind, *_EXPERT_TYPES)),
-                _are_stored(*_expert_weights(node)),
-            )
+            tests = selector.experts(name, kind), _are_stored(args, *_expert_weights(node))
             consider("moe", sites.experts, node, name, *tests)
         elif is_op(node, *_OTHER_PRODUCTS):
             reason = "It is not part of a linear layer, fused attention or fused experts."
@@ -109,13 +124,16 @@ def find_sites(graph: fx.Graph, selector: Selector, report: GraphReport) -> Site
     return sites
 
 
-def _are_stored(*weights: fx.Node) -> Decision:
-    if all(map(stored_weight, weights)):
-        return Decision()
-    return Decision("Its weight is computed in the graph, and is not a parameter.")
+def _are_stored(args: Sequence[object], *weights: fx.Node) -> Decision:
+    for stored in map(stored_weight, weights):
+        if not stored:
+            return Decision("Its weight is computed in the graph, and is not a parameter.")
+        if isinstance(args[facts.argument_of(stored[0])], FourBitTensor):
+            return Decision("Its weight is held in four bits, and fp8 would double that.")
+    return Decision()
 
 
-def _is_layer(node: fx.Node) -> Decision:
+def _is_no_router(node: fx.Node) -> Decision:
     """Routers multiply by a parameter too, but an error there changes which experts run."""
     users = list(node.users)
     for _ in range(_ROUTER_DEPTH):
@@ -123,13 +141,13 @@ def _is_layer(node: fx.Node) -> Decision:
             return Decision("It is a router, where rounding would change the choice of experts.")
         passed = (user for user in users if not is_op(user, aten.linear, gaudi.rms_norm, gaudi.moe))
         users = list({later for user in passed for later in user.users})
-    return _are_stored(operand(node, 1))
+    return Decision()
 
 
 _ROUTER_DEPTH = 6
 
 
-def _has_fp8_kernel(node: fx.Node) -> Decision:
+def has_fp8_kernel(node: fx.Node) -> Decision:
     attention = Attention.of(node)
     if attention.softcap is not None:
         return Decision("It has a soft cap, which Gaudi's fp8 attention lacks.")

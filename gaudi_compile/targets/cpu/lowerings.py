@@ -10,7 +10,17 @@ from torch import Tensor
 
 from gaudi_compile.compat.tensors import multiplies_bf16
 from gaudi_compile.ir import aten
-from gaudi_compile.ops import Attention, Fp8Moe, Fp8Projections, Moe, Projections, Rope, ShortConv
+from gaudi_compile.ops import (
+    Attention,
+    Fp8Moe,
+    Fp8Projections,
+    Moe,
+    PackedMoe,
+    Projections,
+    Rope,
+    ShortConv,
+)
+from gaudi_compile.ops.moe import gathers_experts
 from gaudi_compile.passes.lower import Lowerings
 from gaudi_compile.targets.plain import PLAIN_LOWERINGS
 
@@ -69,6 +79,12 @@ def _moe(call: Moe[Tensor]) -> Tensor | None:
     return torch.ops.gaudi_cpu.moe(*call.arguments) if _serves_experts(call) else None
 
 
+def _packed_moe(call: PackedMoe[Tensor]) -> Tensor | None:
+    """The plain body expands only the chosen experts, which is less while they are few."""
+    is_few = gathers_experts(call.ids.numel(), len(call.down))
+    return None if is_few else _moe(call.expanded())
+
+
 def _fp8_moe(call: Fp8Moe[Tensor]) -> Tensor | None:
     if call.block or not _serves_experts(call):
         return None
@@ -115,5 +131,6 @@ LOWERINGS: Lowerings = {
     Rope.op: Rope.taking(_rope),
     ShortConv.op: ShortConv.taking(_short_conv),
     Moe.op: Moe.taking(_moe),
+    PackedMoe.op: PackedMoe.taking(_packed_moe),
     Fp8Moe.op: Fp8Moe.taking(_fp8_moe),
 }

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from torch import fx
 
+from gaudi_compile.compat.trees import tree_map_only
 from gaudi_compile.ir import is_op, shape, spec
 from gaudi_compile.ir.nodes import arguments
-from gaudi_compile.ops import SCANS, gaudi
+from gaudi_compile.ops import SCANS, PackedMoe, gaudi
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
+from gaudi_compile.targets.hpu import four_bit, moe
 from gaudi_compile.targets.hpu.sdpa import WIDEST_HEAD
 from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
 
@@ -19,6 +21,12 @@ def why_no_kernel(node: fx.Node) -> str:
     if is_op(node, *SCANS):
         return "Gaudi has none for a scan, which runs as matmuls and plain ops in the same program"
     a = arguments(node)
+    if is_op(node, gaudi.unpack):
+        return "Gaudi's op expands an int4 matrix of a linear layer, into float32 or bfloat16"
+    if is_op(node, gaudi.packed_moe):
+        call = PackedMoe(*tree_map_only(fx.Node, spec, node.args))
+        reason = four_bit.why_no_kernel(call, moe.gated_activations())
+        return f"{reason}, so plain ops expand them: the chosen ones, if those are at most a third"
     checked = [node.args[0], *([a["weight"]] if is_op(node, gaudi.rms_norm) else [])]
     for like in (spec(x) for x in checked if x is not None and not is_served(spec(x))):
         if like.device.type != "hpu":

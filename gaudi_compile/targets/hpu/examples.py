@@ -20,15 +20,18 @@ from gaudi_compile.ops import (
     Fp8Projections,
     FusedOp,
     Moe,
+    PackedMoe,
     Quantize,
     RmsNorm,
     Rope,
     ShortConv,
     StoredLinear,
+    Unpack,
     gaudi,
 )
 from gaudi_compile.ops.activations import has_gate
 from gaudi_compile.ops.examples import FP8_LIMIT, Numbers
+from gaudi_compile.ops.four_bit import INT4, MXFP4
 from gaudi_compile.targets.hpu.forms import KernelForm
 
 
@@ -67,6 +70,11 @@ def _call(form: KernelForm, draw: Numbers) -> FusedOp[Tensor]:
         scale = draw.scale(0.02, *[outputs][: has("per channel")])
         x_scale = draw.scale(0.05, *(2, 5, 1) if has("per token") else ())
         return Fp8Projections(draw(2, 5, width), *layer, [scale], x_scale, FP8_LIMIT)
+    if op is Unpack.op:
+        return Unpack.drawn_columns(draw, has("ordered"))
+    if op is StoredLinear.op and has("many rows"):
+        scale = draw.scale(0.02, *[48][: has("per channel")])
+        return StoredLinear(draw(2, 70, width), draw.fp8(48, width), scale, [], draw(48), True)
     if op is StoredLinear.op:
         scale, block = (
             (draw.scale(0.02, 3, 2), [128, 128]) if has("blocks") else (draw.scale(0.02), [])
@@ -97,7 +105,10 @@ def _attention(form: KernelForm, draw: Numbers) -> Attention[Tensor]:
 
 
 def _experts(form: KernelForm, draw: Numbers) -> Moe[Tensor]:
-    name, (activation,) = form.kernel.partition(".")[2], form.features
+    name, activation = form.kernel.partition(".")[2], form.features[0]
+    if form.op is PackedMoe.op:
+        (group,) = form.widths or (32,)
+        form = replace(form, widths=(4 * group, 3 * group))
     count, tokens, (width, inner) = 4, 10, form.widths or (256, 128)
     # One id is out of range, as a padded token's is.
     ids = torch.tensor(list(itertools.permutations(range(count + 1), 2))[:tokens])
@@ -107,6 +118,10 @@ def _experts(form: KernelForm, draw: Numbers) -> Moe[Tensor]:
     first, second = (draw(*s[:2]) if name.startswith("bias") else None for s in shapes)
     gating = (activation, name.startswith("bias") or name == "default", 1.3, 1.5)
     call = Moe(draw(tokens, width), ids, draw(tokens, 2), gate_up, down, first, second, *gating)
+    if form.op is PackedMoe.op:
+        layout, zeros = MXFP4 if MXFP4 in name else INT4, "zeros" in form.features
+        packed = (Unpack.drawn(draw, layout, *s, group=group, zeros=zeros) for s in shapes)
+        return PackedMoe.like(call, *packed)
     if not form.is_fp8:
         return call
 

@@ -19,15 +19,17 @@ from gaudi_compile.ops import (
     Dequantize,
     Fp8Projections,
     Moe,
+    PackedMoe,
     Quantize,
     RmsNorm,
     Rope,
     ShortConv,
     StoredLinear,
+    Unpack,
     gaudi,
 )
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
-from gaudi_compile.targets.hpu import attention, moe, stored_linear
+from gaudi_compile.targets.hpu import attention, four_bit, moe, stored_linear
 from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
 
 _CHEAP = 2**24  # entries in the weights of an example
@@ -60,6 +62,10 @@ def form_of(node: fx.Node) -> KernelForm | None:
     if isinstance(call, Dequantize):
         kernel = _overload("cast_from_fp8", call.scale)
         return None if call.scale.shape else KernelForm(call.op, kernel, call.dtype)
+    if isinstance(call, Unpack):
+        features = _features(ordered=call.groups)
+        unpacking = KernelForm(call.op, "convert_from_uint4", call.dtype, features)
+        return unpacking if four_bit.unpacks(call) else None
     x = spec(node.args[0])
     form = functools.partial(KernelForm, call.op, dtype=x.dtype)
     if not is_served(x):
@@ -81,13 +87,27 @@ def form_of(node: fx.Node) -> KernelForm | None:
         kernel = _overload("fp8_gemm_v2", call.x_scale, call.scales[0])
         return form(kernel, features=features, widths=_if_cheap(call.weights[0].shape))
     if isinstance(call, StoredLinear) and stored_linear.is_worth_it(call):
+        if stored_linear.is_rounded(call):
+            return form(
+                "fp8_gemm_v2", features=_features(many_rows=True, per_channel=call.scale.shape)
+            )
         return form("fp8_gemm_v2.scalar", features=_features(stored_weight=True, blocks=call.block))
     if isinstance(call, Attention) and (route := attention.route(call)):
         return _attention_form(call, route)
     if isinstance(call, Moe) and (name := moe.overload(call)):
-        widths = () if name.endswith("blockwise") else _if_cheap(call.down.shape[1:], copies=12)
-        return form(f"mixture_of_experts.{name}", features=(call.activation,), widths=widths)
+        return _experts_form(call, name)
     return None
+
+
+def _experts_form(call: Moe[Spec], name: str) -> KernelForm:
+    kernel, dtype = f"mixture_of_experts.{name}", call.x.dtype
+    if isinstance(call, PackedMoe):
+        if not moe.is_packed(name):  # it is expanded first
+            return KernelForm(Moe.op, kernel, dtype, (call.activation,))
+        features = (call.activation, *_features(zeros=call.down_zeros))
+        return KernelForm(call.op, kernel, dtype, features, (four_bit.group_size(call) or 0,))
+    widths = () if name.endswith("blockwise") else _if_cheap(call.down.shape[1:], copies=12)
+    return KernelForm(call.op, kernel, dtype, (call.activation,), widths)
 
 
 def _overload(kernel: str, *scales: Spec) -> str:
@@ -140,6 +160,9 @@ def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
     yield KernelForm(gaudi.fp8_projections.default, "fp8_gemm_v2.scalar", dtype)
     features = ("stored weight", "blocks")
     yield KernelForm(gaudi.stored_linear.default, "fp8_gemm_v2.scalar", dtype, features)
+    yield KernelForm(StoredLinear.op, "fp8_gemm_v2", dtype, ("many rows", "per channel"))
+    for features in ((), ("ordered",)):
+        yield KernelForm(Unpack.op, "convert_from_uint4", dtype, features)
     for features in (("grouped", "mask"), ("grouped", "key mask", "causal")):
         yield KernelForm(gaudi.attention.default, "fp8_sdpa_recomp_fwd.scalar", dtype, features)
     for features in ((), ("per channel",), ("per channel", "per token")):
@@ -156,6 +179,15 @@ def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
         "fp8_fused_weights_scalars": ["silu"],
         "bias_fp8_fused_weights_scalars": [CLAMPED_SWIGLU],
     }
+    packed: list[tuple[str, ...]] = [
+        ("mxfp4_fused_weights", "silu"),
+        ("bias_mxfp4_fused_weights", CLAMPED_SWIGLU),
+        ("int4_fused_weights", "silu"),
+        ("int4_fused_weights", "silu", "zeros"),
+    ]
+    for name, *others in packed:
+        if hasattr(getattr(torch.ops.hpu, "mixture_of_experts", None), name):
+            yield KernelForm(PackedMoe.op, f"mixture_of_experts.{name}", dtype, tuple(others))
     if chip == "gaudi2":
         del forms["bias_fused_weights"]
     for name, activations in forms.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,13 +14,15 @@ from torch import Tensor
 from gaudi_compile.compat.operators import schema_of
 from gaudi_compile.errors import GaudiCompileError
 from gaudi_compile.ir import Spec
-from gaudi_compile.ops import Fp8Moe, Moe
+from gaudi_compile.ops import Fp8Moe, Moe, PackedMoe
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
+from gaudi_compile.ops.moe import gathers_experts
 from gaudi_compile.passes.lower import known_value
-from gaudi_compile.targets.hpu import chip, fp8
+from gaudi_compile.targets.hpu import chip, four_bit, fp8
 from gaudi_compile.targets.hpu.small_ops import is_served
 
 EXPERTS_PER_CALL = 64
+_SMALLEST_PEAK = 2.0**-40  # for a row of zeros
 # Gaudi's "gelu" is the tanh form.
 _SQUARED = "relu2(x)"  # has no gate, but is `relu(x) * x`: the one weight is passed as both
 ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu_tanh": "gelu", _SQUARED: "relu"}
@@ -28,7 +31,12 @@ Each = Callable[[Any], list[Tensor | float]]
 
 
 def overload(call: Moe[Tensor] | Moe[Spec]) -> str | None:
-    """The overload that serves a call of ``moe`` or ``fp8_moe``, if one does."""
+    """The overload that serves a call of any op for experts, if one does."""
+    if isinstance(call, PackedMoe):
+        if name := four_bit.overload(call, gated_activations()):
+            return name
+        if gathers_experts(math.prod(call.ids.shape), call.down.shape[0]):
+            return None  # the plain body expands only the chosen experts
     is_clamped = call.activation == CLAMPED_SWIGLU and call.interleaved
     has_bias = call.gate_up_bias is not None or call.down_bias is not None
     is_plain = call.activation in _activations() and not has_bias
@@ -46,9 +54,19 @@ def overload(call: Moe[Tensor] | Moe[Spec]) -> str | None:
     if call.interleaved:
         return None
     if call.x_scale is None:
-        is_square = call.block and call.block[0] == call.block[1]
+        if not call.block:
+            return "fp8_fused_weights_dynamic"
+        is_square = call.block[0] == call.block[1]
         return "fp8_fused_weights_blockwise" if is_square else None
     return "fp8_fused_weights" + ("_dynamic" if call.hidden_scale is None else ending)
+
+
+def is_packed(overload: str) -> bool:
+    return "int4" in overload or "mxfp4" in overload
+
+
+def gated_activations() -> list[str]:
+    return [name for name in ACTIVATIONS if name != _SQUARED]
 
 
 def would_hang(call: Moe[Tensor] | Moe[Spec]) -> bool:
@@ -70,6 +88,12 @@ def lower(call: Moe[Tensor]) -> Tensor | None:
     name = overload(call)
     if name is None:
         return None
+    if is_packed(name):
+        assert isinstance(call, PackedMoe)
+        if name.startswith("bias"):
+            _check_interleaving()
+        return _summed(four_bit.experts(call, ACTIVATIONS.get(call.activation)), len(call.down))
+    call = call.expanded() if isinstance(call, PackedMoe) else call
     x, op = call.x, getattr(torch.ops.hpu.mixture_of_experts, name)
     rows, scales = _fp8_arguments(name, call) if isinstance(call, Fp8Moe) else (x, None)
     dtype = torch.bfloat16 if scales else x.dtype  # the fp8 forms are bf16 in all else
@@ -101,11 +125,14 @@ def lower(call: Moe[Tensor]) -> Tensor | None:
             alpha=call.alpha, limit=call.limit,
         )  # fmt: skip
 
-    # Ids outside a call's range add nothing, so the calls are summed.
-    count = call.gate_up.shape[0]
+    return _summed(experts, len(call.down)).to(x.dtype)
+
+
+def _summed(experts: Callable[[int, int], Tensor], count: int) -> Tensor:
+    """Ids outside a call's range add nothing."""
     starts = range(0, count, EXPERTS_PER_CALL)
     parts = [experts(first, min(first + EXPERTS_PER_CALL, count) - 1) for first in starts]
-    return functools.reduce(torch.add, parts).to(x.dtype)
+    return functools.reduce(torch.add, parts)
 
 
 def _fp8_arguments(
@@ -113,10 +140,14 @@ def _fp8_arguments(
 ) -> tuple[Tensor, Callable[[Each], tuple[object, ...]]]:
     """The input rows, and a function that gives the scale arguments for a range of experts."""
     scales, x_scale, hidden = [call.gate_up_scale, call.down_scale], call.x_scale, call.hidden_scale
-    if x_scale is None:  # blockwise
+    if name.endswith("blockwise"):
         scales = [scale.to(torch.bfloat16) for scale in scales]
         return call.x.to(torch.bfloat16), lambda each: (*map(each, scales), call.block[0])
-    rows = fp8.cast(call.x, fp8.as_given(x_scale), call.fp8_limit)
+    limit = call.fp8_limit
+    if x_scale is None:  # no form takes the input as it is with these scales
+        limit = chip.fp8_range()
+        x_scale = call.x.abs().amax(-1, keepdim=True).float().clamp(min=_SMALLEST_PEAK) / limit
+    rows = fp8.cast(call.x, fp8.as_given(x_scale), limit)
     if hidden is None:  # dynamic
         per_row = x_scale.expand(call.x.shape[0], 1)
         scales = [

@@ -18,6 +18,7 @@ from gaudi_compile.ir import Spec
 from gaudi_compile.ops import StoredLinear
 from gaudi_compile.ops.fp8_casts import FP8
 from gaudi_compile.targets.hpu import fp8
+from gaudi_compile.targets.hpu.chip import fp8_range
 from gaudi_compile.targets.hpu.small_ops import is_served
 
 _TERMS = {torch.bfloat16: 2, torch.float32: 6}  # each gives four more bits
@@ -27,10 +28,17 @@ _MOST_ROWS = 256
 
 def is_worth_it(call: StoredLinear[Tensor] | StoredLinear[Spec]) -> bool:
     """Expanding moves four more bytes for each entry of the weight. A prompt can afford that."""
-    if not is_served(call.x):
-        return False
+    return is_served(call.x) and (_has_few_rows(call) or (call.may_round and not call.block))
+
+
+def _has_few_rows(call: StoredLinear[Tensor] | StoredLinear[Spec]) -> bool:
     rows = math.prod(call.x.shape[:-1]) * _TERMS[call.x.dtype]
     return rows <= (2 * call.block[0] if call.block else _MOST_ROWS)
+
+
+def is_rounded(call: StoredLinear[Tensor] | StoredLinear[Spec]) -> bool:
+    """A prompt pays for each term, so in bf16 it is rounded as its checkpoint meant it to be."""
+    return not _has_few_rows(call) and call.x.dtype == torch.bfloat16
 
 
 def lower(call: StoredLinear[Tensor]) -> Tensor | None:
@@ -39,6 +47,11 @@ def lower(call: StoredLinear[Tensor]) -> Tensor | None:
     x, (outputs, width) = call.x, call.data.shape
     rows = x.reshape(1, -1, width).float()
     peak = rows.abs().amax(-1, keepdim=True)
+    if is_rounded(call):
+        unit = peak[0].clamp(min=2.0**-100) / _LARGEST
+        rounded = fp8.cast(x.reshape(-1, width), unit, fp8_range())
+        y = fp8.product(rounded, call.data, x.dtype, unit, call.scale, call.bias)
+        return y.reshape(*x.shape[:-1], outputs)
     if call.block:
         y = torch.cat([_blocks(call, rows, peak, *part) for part in _runs(call, rows.shape[1])], 1)
     else:

@@ -16,16 +16,19 @@ from gaudi_compile.ir import Spec, aten
 from gaudi_compile.ir.nodes import is_view
 from gaudi_compile.ops import (
     BODIES,
+    EXPERTS,
     Attention,
     Dequantize,
     Fp8Moe,
     Fp8Projections,
     Moe,
+    PackedMoe,
     Quantize,
     RmsNorm,
     Rope,
     ShortConv,
     StoredLinear,
+    Unpack,
 )
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
 from gaudi_compile.options import Options
@@ -47,6 +50,7 @@ from gaudi_compile.targets.hpu import (
     chip,
     coverage,
     forms,
+    four_bit,
     fp8,
     moe,
     self_check,
@@ -133,6 +137,8 @@ class HpuTarget:
             Attention.op: Attention.taking(functools.partial(attention.lower, self.softmax_mode)),
             Moe.op: Moe.taking(moe.lower),
             Fp8Moe.op: Fp8Moe.taking(moe.lower),
+            PackedMoe.op: PackedMoe.taking(moe.lower),
+            Unpack.op: Unpack.taking(four_bit.unpack),
             RmsNorm.op: RmsNorm.taking(small_ops.rms_norm),
             Rope.op: Rope.taking(small_ops.rope),
             ShortConv.op: ShortConv.taking(small_ops.short_conv),
@@ -204,7 +210,7 @@ class HpuTarget:
     def _fault_at(self, node: fx.Node, form: KernelForm) -> str | None:
         """``hpu_backend`` runs an op that it refuses eagerly and in silence, and the eager MoE op
         is another, wrong one. So it is asked whether it takes that op at these very sizes."""
-        if (fault := self.fault(form)) or self.is_lazy or node.target not in (Moe.op, Fp8Moe.op):
+        if (fault := self.fault(form)) or self.is_lazy or node.target not in EXPERTS:
             return fault
         region = Region.of([*sorted(filter(is_view, node.all_input_nodes)), node])
         alone = replace(region, outputs=[node])

@@ -10,6 +10,8 @@ from gaudi_compile.ir import aten, is_op
 from gaudi_compile.ir.graphs import ancestors
 from gaudi_compile.ir.nodes import arguments, op_name
 
+_WEIGHTS = ("w1", "w2", "w12", "w3")
+
 
 def _value(node: fx.Node) -> Tensor:
     return node.meta["val"]
@@ -25,7 +27,8 @@ def operations(node: fx.Node) -> float:
         scores = math.prod(q.shape[:-1]) * v.shape[-2] / (2 if a["is_causal"] else 1)
         return 2.0 * scores * (q.shape[-1] + v.shape[-1])
     if name == "mixture_of_experts":
-        entries = sum(_value(w).numel() for w in expert_weights(node))
+        weights = [_value(w) for name in _WEIGHTS for w in a.get(name, ())]
+        entries = sum(w.numel() * (1 if w.is_floating_point() else 2 * w.itemsize) for w in weights)
         return 2.0 * _value(a["hidden_states"]).shape[0] * _share_per_token(node) * entries
     return 0.0
 
@@ -35,8 +38,10 @@ def is_in_fp8(node: fx.Node) -> bool:
 
 
 def expert_weights(node: fx.Node) -> list[fx.Node]:
+    """With their scales and biases: all that is read only for an expert that is chosen."""
     a = arguments(node) if op_name(node) == "mixture_of_experts" else {}
-    return [weight for name in ("w1", "w2", "w12", "w3") for weight in a.get(name, ())]
+    lists = (value for value in a.values() if isinstance(value, list))
+    return [each for listed in lists for each in listed if isinstance(each, fx.Node)]
 
 
 def share_of_experts_read(node: fx.Node) -> float:
