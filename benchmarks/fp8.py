@@ -25,12 +25,12 @@ PER_CHANNEL = "act_maxabs_pow2_weights_pcs_maxabs_pow2"
 WINDOW, WINDOWS = 256, 8
 
 
-def _texts(name: str, settings: Settings) -> list[Tensor]:
+def texts(name: str, settings: Settings) -> list[Tensor]:
     """Two stretches of Python's language reference, which every Python installation carries: one
     to measure on and one to score."""
     tokenizer, topics = AutoTokenizer.from_pretrained(name), pydoc_data.topics.topics
-    texts = [topics["execmodel"] + topics["assignment"], topics["types"]]
-    tokens = [torch.tensor(tokenizer(" ".join(text.split())).input_ids) for text in texts]
+    parts = [topics["execmodel"] + topics["assignment"], topics["types"]]
+    tokens = [torch.tensor(tokenizer(" ".join(text.split())).input_ids) for text in parts]
     return [ids[: WINDOW * WINDOWS].view(-1, 1, WINDOW).to(settings.device) for ids in tokens]
 
 
@@ -40,7 +40,7 @@ def _config(folder: str, mode: str, **settings: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _perplexity(model: Any, windows: Tensor) -> float:
+def perplexity(model: Any, windows: Tensor) -> float:
     losses = [model(input_ids=ids, labels=ids).loss for ids in windows]
     return torch.stack(losses).mean().exp().item()
 
@@ -64,19 +64,19 @@ class _Reconfigurable:
 
 def accuracy(name: str, methods: list[str], settings: Settings) -> Result:
     model = subjects.pretrained(name, torch.float32, settings)
-    for_measuring, for_scoring = _texts(name, settings)
-    stock, backend = _perplexity(model, for_scoring), _Reconfigurable()
+    for_measuring, for_scoring = texts(name, settings)
+    stock, backend = perplexity(model, for_scoring), _Reconfigurable()
     compiled = torch.compile(model, backend=backend)
     figures, rewrites = [figure("fp32 perplexity", stock)], {}
     with tempfile.TemporaryDirectory() as folder:
         backend.config = _config(folder, "MEASURE")
-        _perplexity(compiled, for_measuring)
+        perplexity(compiled, for_measuring)
         gaudi_compile.save_measurements()
         for method in methods:
             backend.config = _config(folder, "QUANTIZE", scale_method=method)
             backend.config["dynamic_quantization"] = SCALE_METHODS[method].per_token
             with gaudi_compile.record() as report:
-                ours = _perplexity(compiled, for_scoring)
+                ours = perplexity(compiled, for_scoring)
             rewrites[method] = report.to_dict()["graphs"][0]["rewrites"]
             goal = 1.12 if (name, method) == (SMOLLM2, PER_CHANNEL) else None
             figures.append(figure(f"{method}, over fp32", ours / stock, at_most=goal))

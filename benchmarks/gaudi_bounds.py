@@ -145,7 +145,7 @@ def run(job: Job, layers: int | None) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(**settings).save_pretrained(folder)
         how = Loading(bf16=True, ranks=RANKS.get(job.model))
-        model = loading.load_model(folder, how, machine.device, weights=False)
+        model = loading.load_blank(folder, how, machine)
     rows, options = [], FP8 if job.dtype == "fp8" else {}
     for batch, length, new_tokens, reported in job.sizes:
         start = time.perf_counter()

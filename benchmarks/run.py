@@ -18,6 +18,7 @@ import fp8
 import host_time
 import hybrid
 import machine
+import packing
 import render
 import scaling
 import throughput
@@ -27,7 +28,17 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 CASES: dict[str, Case] = {
     name: case
-    for module in (throughput, hybrid, scaling, host_time, costs, fp8, cpu_kernels, endurance)
+    for module in (
+        throughput,
+        hybrid,
+        scaling,
+        host_time,
+        costs,
+        fp8,
+        packing,
+        cpu_kernels,
+        endurance,
+    )
     for name, case in module.CASES.items()
 }
 

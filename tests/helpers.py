@@ -114,6 +114,8 @@ def attend(cache):
 
 def one_layer(device="cpu", family="llama", **settings):
     """The cheapest model to compile, for tests of what happens around the layers."""
+    if family == "gpt_oss":
+        settings.setdefault("layer_types", ["sliding_attention"])
     return zoo.tiny(family, num_hidden_layers=1, **settings).to(device)
 
 

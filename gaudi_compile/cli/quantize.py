@@ -70,7 +70,8 @@ def quantize(
     if config.needs_measurements:
         measured = _measure(subject, seen)
         for weight in converted:
-            assert isinstance(held := weight.shard, Fp8Tensor)
+            held = weight.shard
+            assert isinstance(held, Fp8Tensor)
             weight.replace(converter.calibrated(weight, held, measured))
     # Without static scales, a config is what rounds the inputs on every target.
     rounding = quant_config if config.dynamic_quantization else None

@@ -14,7 +14,7 @@ from gaudi_compile.compat.operators import OpOverload
 from gaudi_compile.compat.tensors import wrapper_subclass
 from gaudi_compile.ops import Unpack
 from gaudi_compile.ops.four_bit import INT4, INT4_COLUMNS, codes_per_word
-from gaudi_compile.quant.wrapper import REPORTABLE, PackedTensor, Rule, aten
+from gaudi_compile.quant.wrapper import REPORTABLE, PackedTensor, Rule, as_a_swap, aten
 
 _PARTS = ("qdata", "scale", "zeros", "groups")
 _Context = tuple[str, torch.dtype, bool]
@@ -116,6 +116,7 @@ class FourBitTensor(PackedTensor):
 
 torch.serialization.add_safe_globals([FourBitTensor])
 _rule = FourBitTensor.rule
+_rule(aten.permute.default)(as_a_swap)
 
 
 def _held_axis(x: FourBitTensor, axis: int) -> int:

@@ -1,4 +1,4 @@
-"""What optimum-habana calls a module. Its models are transformers 4.55's, and users' files say so."""
+"""What optimum-habana calls a module. Users' files have those names: transformers 4.55's."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _RENAMED = (
     (r"^lm_head$", "language_model.lm_head"),
     (r"^lm_head$", "embed_out"),
 )
-# One projection of one expert, where each is a module: its block, its number, and if it is the last.
+# A projection of an expert that is a module: its block, its number, and whether it is the last.
 EXPERT_PART = re.compile(r"(.*\.experts)\.(\d{1,4})\.(?:gate_proj|up_proj|w1|w3|(down_proj|w2))")
 
 

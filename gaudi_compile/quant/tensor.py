@@ -19,7 +19,7 @@ from gaudi_compile.ops.fp8_casts import FP8, Block, real_values
 from gaudi_compile.quant import layout
 from gaudi_compile.quant.layout import Grid
 from gaudi_compile.quant.scales import FP8_MAX
-from gaudi_compile.quant.wrapper import REPORTABLE, PackedTensor, Rule, aten
+from gaudi_compile.quant.wrapper import REPORTABLE, PackedTensor, Rule, as_a_swap, aten
 
 _CHUNK = 1 << 24  # values converted at a time
 
@@ -153,6 +153,7 @@ torch.serialization.add_safe_globals(
     [Fp8Tensor, (Fp8Tensor, "gaudi_compile.fp8.tensor.Fp8Tensor"), Usage]
 )
 _rule = Fp8Tensor.rule
+_rule(aten.permute.default)(as_a_swap)
 
 
 def _like(x: Fp8Tensor, data: torch.Tensor, scale: torch.Tensor, block: Block | None) -> Fp8Tensor:

@@ -114,13 +114,19 @@ class PackedTensor(Wrapper):
         raise NotImplementedError
 
     def laid_out(self, is_transposed: bool) -> Self:
-        """As the card's kernels read it. ``is_transposed``: its last axes are ``in`` and ``out``."""
+        """As the card's kernels read it. A transposed weight ends in the axes ``in``, ``out``."""
         raise NotImplementedError
 
     def __getitem__(self, index: Any) -> Tensor:
         # Dynamo cannot take a sliced view of a subclass as an input with dynamic sizes, and a
         # cropped cache is one. Detached, it still shares memory but is not recorded as a view.
         return Tensor.__getitem__(self, index).detach()
+
+
+def as_a_swap(func: OpOverload, x: Tensor, order: Sequence[int]) -> Tensor | None:
+    """A rule for ``permute``, if it swaps the last two axes."""
+    is_swap = [axis % x.ndim for axis in order] == [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+    return type(x).__torch_dispatch__(aten.transpose.int, (), (x, -2, -1)) if is_swap else None
 
 
 def bytes_held(tensor: Tensor) -> int:

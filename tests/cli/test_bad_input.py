@@ -31,7 +31,8 @@ GENERATE = "generate --model_name_or_path M"
         (f"{GENERATE} --n_iterations 0", "--n_iterations must be"),
         ("generate --model_name_or_path a.py:f --device cpu --prompt a", "need a tokenizer"),
         (f"{GENERATE} --device hpu", "needs a Gaudi card"),
-        (f"{GENERATE} --peft_model adapter", "--peft_model is not supported"),
+        (f"{GENERATE} --dataset_name a", "--dataset_name is not supported"),
+        (f"{GENERATE} --parallel_strategy pp", "is none, tp or ep"),
         (f"{GENERATE} --force_words a b", "--force_words is not supported"),
     ],
 )

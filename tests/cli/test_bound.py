@@ -6,9 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import LlamaConfig, MistralConfig
 
-from helpers import opt_in
+import gaudi_compile
+from gaudi_compile.cli.estimates import weight_bytes
+
+import published
+from helpers import one_layer, opt_in, sample
 
 pytestmark = pytest.mark.emulator
 HIDDEN, INNER, VOCABULARY, KV = 1024, 4096, 8000, 256
@@ -46,6 +51,16 @@ def test_the_bound_counts_weights_cache_and_products(cli, config, item_size):
     assert memory["fits"] and memory["kv_bytes"] == cache
     assert memory["weight_bytes"] == pytest.approx(weights + 2 * HIDDEN * VOCABULARY, rel=0.01)
     assert memory["activation_bytes"] >= 2 * 2 * 16 * 512 * INNER
+
+
+@pytest.mark.parametrize("name", sample(published.FORMATS, emulator=["mxfp4"]))
+def test_with_no_weights_they_are_as_large_as_when_loaded(cli, tmp_path, name):
+    model = one_layer(family="gpt_oss" if name == "mxfp4" else "mixtral", intermediate_size=96)
+    folder = published.write(model, tmp_path / "model", name)
+    loaded = gaudi_compile.from_pretrained(folder, dtype=torch.bfloat16)
+    found = json.loads(cli("explain", folder, "--no-weights", "--bf16", "--json").stdout)
+    for counted in (found["traffic"], found["bound"]["memory"]):
+        assert counted["weight_bytes"] == pytest.approx(weight_bytes(loaded.parameters()), rel=0.04)
 
 
 def test_it_is_called_a_bound_and_the_dump_shows_it_for_each_op(cli, llama, tmp_path):

@@ -2,7 +2,9 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gaudi_compile.cli import optimum_flags
@@ -60,6 +62,33 @@ def test_the_text_is_stocks_and_prompts_stay_text(cli, llama):
     assert results["output"] == tokenizer.batch_decode(stock, skip_special_tokens=True)
     assert results["throughput"] == pytest.approx(2 * 3 / results["avg_e2e_latency"])
     assert r"[red]w8\x1b[2J" in result.stdout
+
+
+@opt_in
+def test_an_adapter_and_an_assistant_give_the_adapted_models_text(cli, llama):
+    config = peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(one_layer(), config).eval()
+    adapted.save_pretrained("adapter")
+    sizes = ["--max_new_tokens", 6, "--warmup", 0, "--n_iterations", 1, "--prompt", "w5 w6 w7"]
+    models = ["--model_name_or_path", llama, "--peft_model", "adapter", "--assistant_model", llama]
+    results = json.loads(cli("generate", *models, *sizes, "--json").stdout)
+    ours, plain = (
+        model.generate(input_ids=torch.tensor([[5, 6, 7]]), max_new_tokens=6)
+        for model in (adapted, one_layer())
+    )
+    assert results["output"] == [" ".join(f"w{n}" for n in ours[0].tolist() if n)]
+    assert not torch.equal(ours, plain)
+    assert results["throughput"] == pytest.approx(6 / results["avg_e2e_latency"])
+
+
+def test_flags_may_be_cut_short_as_with_argparse(cli):
+    line = """--model_name blocks.py:clean --warm 0 --n_it=1 --batch 1 --local-rank=0 --reduce_rec
+        --attn_impl sdpa --trust_remote_code_tok --flash_attention_fast_softmax false --paral tp"""
+    notices = cli("generate", *line.split()).stderr
+    for name in ("--local_rank", "--reduce_recompile", "--attn_implementation"):
+        assert f"{name} has no effect" in notices
+    assert "run 1 of 1" in notices and "fast_softmax" not in notices
+    assert "--use_f is ambiguous" in cli("generate", "--use_f", status=2).stderr
 
 
 def test_a_users_function_is_timed_call_by_call(cli):

@@ -17,17 +17,29 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import gaudi_compile
+from gaudi_compile.cli.estimates import weight_bytes
 from gaudi_compile.compat.distributed import local
 from gaudi_compile.emulator import faults
 from gaudi_compile.errors import ConfigError, GaudiCompileError, GaudiCompileWarning, Unsupported
 from gaudi_compile.passes import pipeline
 from gaudi_compile.quant import observers
 from gaudi_compile.quant.tensor import Fp8Tensor
+from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.runtime import graph
 from gaudi_compile.targets.hpu import self_check
 
+import published
 import zoo
-from helpers import assert_all_fused, assert_close, batch, compiled, generate, opt_in, sample
+from helpers import (
+    assert_all_fused,
+    assert_close,
+    batch,
+    compiled,
+    generate,
+    one_layer,
+    opt_in,
+    sample,
+)
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -182,6 +194,32 @@ def test_fp8_with_equal_scales_gives_the_tokens_of_one_process(family, folder, d
         for model in (whole.to(device), sharded)
     )
     assert ours.sequences.tolist() == alone.sequences.tolist()
+
+
+@opt_in
+@pytest.mark.parametrize(
+    "case",
+    ["gptq_ordered llama", "awq mixtral", "w4a16 llama", "mxfp4 gpt_oss", "fp8_dynamic llama"],
+)
+def test_a_rank_keeps_its_own_share_of_a_packed_checkpoint(case, folder, device):
+    name, family = case.split()
+    if RANK == 0:
+        published.write(one_layer(family=family, intermediate_size=96), folder, name)
+    from_all_ranks("saved")
+    sharded, whole = load(folder, family), gaudi_compile.from_pretrained(folder)
+    for ours, all_of_it in zip(sharded.parameters(), whole.parameters(), strict=True):
+        assert type(local(ours)) is type(all_of_it) or not isinstance(all_of_it, PackedTensor)
+    assert weight_bytes(sharded.parameters()) < 0.9 * weight_bytes(whole.parameters())
+    check(AutoModelForCausalLM.from_pretrained(folder / "expanded"), sharded, device)
+
+
+@opt_in
+def test_each_rank_converts_its_own_share_as_it_loads(folder, device):
+    config = {"scale_method": "unit_scale", "device_for_scales": "GAUDI2"}
+    _, plain = both("mixtral", folder)
+    converted = load(folder, "mixtral", quant_config=config)
+    assert isinstance(local(converted.model.layers[0].mlp.experts.down_proj), Fp8Tensor)
+    assert_close(*(prefill(model, device, quant_config=config)[0] for model in (converted, plain)))
 
 
 @opt_in

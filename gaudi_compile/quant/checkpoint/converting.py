@@ -1,4 +1,4 @@
-"""Turns a weight into fp8 as it is loaded, as a config would have it quantized at the first call."""
+"""Turns a weight into fp8 as it is loaded, as a config would quantize it at the first call."""
 
 from __future__ import annotations
 

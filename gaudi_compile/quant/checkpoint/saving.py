@@ -80,7 +80,7 @@ def _save(
 
 
 def in_files(model: nn.Module) -> dict[str, Tensor]:
-    """The state under a checkpoint's names. Each is deferred, with the parameter's name as its key."""
+    """The state under a checkpoint's names. Each is deferred, and keyed by its parameter."""
     from transformers.core_model_loading import revert_weight_conversion
 
     copies = {".".join(each) for weight in weights_of(model) for each in weight.holders[1:]}
