@@ -22,7 +22,8 @@ PUBLISHED = {
     "GPT-OSS 120B": (1, {"model_type": "gpt_oss"}, {
         "quant_method": "mxfp4",
         "modules_to_not_convert": [
-            "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head",
+            "model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens",
+            "lm_head",
         ],
     }),
     "DeepSeek-R1": (8, {"model_type": "deepseek_v3", "max_position_embeddings": 163840}, {

@@ -29,6 +29,8 @@ from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.targets.machine import Machine
 
+_NO_FP8 = {"mode": "NONE"}  # whatever QUANT_CONFIG says
+
 
 @dataclass(frozen=True)
 class Function:
@@ -103,7 +105,7 @@ def load_model(
         config = load_config(name, how)
         sharding.join(ranks, config, device)
         settings["distributed_config"] = sharding.distributed_config(config, ranks, strategy)
-    settings["quant_config"] = quant_config or {"mode": "NONE"}
+    settings["quant_config"] = quant_config or _NO_FP8
     with explained(name), terminal.working(f"loading {name}"):
         model = gaudi_compile.from_pretrained(
             name, dtype=how.dtype, use_safetensors=True, **settings
@@ -134,7 +136,7 @@ def load_blank(
     experts.lay_out(model)
     fakes.materialize(model, machine.device)
     chip = machine.target if machine.has_card else "gaudi3"
-    blanks.pack(model, scheme, quant_config and converter_for(quant_config, chip), chip)
+    blanks.pack(model, scheme, converter_for(quant_config or _NO_FP8, chip), chip)
     return model.eval()
 
 
@@ -145,7 +147,7 @@ def with_adapter(model: Any, name: str, how: Loading) -> Any:
     from peft import PeftModel
 
     with explained(name, "adapter_config.json"), terminal.working(f"loading {name}"):
-        hub = {"token": how.token} if how.token else {}
+        hub: dict[str, Any] = {"token": how.token} if how.token else {}
         if not Source(name, hub).find("adapter_model.safetensors"):
             raise ConfigError(
                 f"{name} has no adapter_model.safetensors, and a pickle is never read"

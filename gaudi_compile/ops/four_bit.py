@@ -14,7 +14,8 @@ Codes lie along the last axis of ``data``, the first in the lowest bits of its w
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,9 +134,9 @@ class PackedMoe(Moe[T]):
     @staticmethod
     def like(moe: Moe[T], gate_up: Unpack[T], down: Unpack[T]) -> PackedMoe[T]:
         plain = replace(moe, gate_up=gate_up.data, down=down.data)
-        return PackedMoe(
-            *plain.arguments, *gate_up.arguments[1:4], *down.arguments[1:4], down.layout
-        )
+        operands: tuple[Any, ...]
+        operands = (*plain.arguments, *gate_up.arguments[1:4], *down.arguments[1:4], down.layout)
+        return PackedMoe(*operands)
 
     def expanded(self: PackedMoe[Tensor], to: Routing | None = None) -> Moe[Tensor]:
         """With the weights of all experts, or of those that ``to`` takes."""
@@ -147,8 +148,8 @@ class PackedMoe(Moe[T]):
 
         gate_up = values(self.gate_up, self.gate_up_scale, self.gate_up_zeros, self.gate_up_groups)
         down = values(self.down, self.down_scale, self.down_zeros, self.down_groups)
-        biases = self.gate_up_bias, self.down_bias
-        return Moe(self.x, self.ids, self.weights, gate_up, down, *biases, *self.gating)
+        plain: Moe[Tensor] = Moe(*self.arguments[: len(fields(Moe))])
+        return replace(plain, gate_up=gate_up, down=down)
 
     def body(self: PackedMoe[Tensor]) -> Tensor:
         to = Routing(self.ids, len(self.down))

@@ -32,9 +32,9 @@ class Exceptions:
 
     def method_for(self, module: str, kind: str) -> str | None:
         layer = re.search(r"layers\.(\d+)", module)
-        keys = {
+        keys: dict[str, list[str]] = {
             "nodes": old_names.of(module),
-            "layers": [layer and layer[1]],
+            "layers": [layer[1]] if layer else [],
             "layer_types": [kind],
         }
         return next((method for table, key, method in self.entries if key in keys[table]), None)

@@ -123,7 +123,7 @@ class PackedTensor(Wrapper):
         return Tensor.__getitem__(self, index).detach()
 
 
-def as_a_swap(func: OpOverload, x: Tensor, order: Sequence[int]) -> Tensor | None:
+def as_a_swap(func: OpOverload, x: Wrapper, order: Sequence[int]) -> Tensor | None:
     """A rule for ``permute``, if it swaps the last two axes."""
     is_swap = [axis % x.ndim for axis in order] == [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
     return type(x).__torch_dispatch__(aten.transpose.int, (), (x, -2, -1)) if is_swap else None

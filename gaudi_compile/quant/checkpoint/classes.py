@@ -14,8 +14,8 @@ def auto_class(settings: Mapping[str, Any]) -> Any:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     name = str(next(iter(settings.get("architectures") or ()), ""))
-    named = getattr(transformers, name, None)
-    if not (isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)):
+    named: Any = getattr(transformers, name, None)
+    if transformers.PreTrainedModel not in getattr(named, "__mro__", ()):
         return transformers.AutoModelForCausalLM
     has_own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
     has_causal_class = settings.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

@@ -37,7 +37,7 @@ class Deferred(Wrapper):
         dtype: torch.dtype,
         device: torch.device | str = "cpu",
     ) -> Self:
-        self = wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
+        self = wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device(device))
         assert isinstance(self, cls)
         self.make, self.keys = make, keys
         return self

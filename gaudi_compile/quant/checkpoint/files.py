@@ -121,7 +121,7 @@ def write_weights(
         held[key] = tensor.contiguous()
         size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards):
         part = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         (folder / str(number)).rename(folder / _weights_name(variant, part))

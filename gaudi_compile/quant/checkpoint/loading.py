@@ -130,7 +130,7 @@ class Request:
         return None
 
     def load_as_stock(self) -> tuple[Any, dict[str, Any]]:
-        stock = self._class or classes.auto_class(self._settings)
+        stock: Any = self._class or classes.auto_class(self._settings)
         model, info = stock.from_pretrained(self._source.name, **self._options)
         if dropped := sorted(filter(packs_weights, info["unexpected_keys"])):
             schemes.refuse(f"{self._source.name}, which has tensors such as {dropped[0]},")

@@ -57,7 +57,8 @@ def _wrap_save_pretrained() -> None:
         is_packed = any(type(x) is not ReleasedWeight and isinstance(x, PackedTensor) for x in held)
         if saves_an_adapter or not is_packed:
             return stock(self, save_directory, *args, **options)
-        return _save(self, Path(save_directory), *args, **options)
+        _save(self, Path(save_directory), *args, **options)
+        return None
 
     PreTrainedModel.save_pretrained = save_pretrained
 

@@ -106,7 +106,9 @@ class Emitter:
         held = []
         for position, x in enumerate((attention.k, attention.v), 1):
             scale = facts.role(Dequantize.of(x).scale) if is_op(x, gaudi.dequantize) else None
-            if isinstance(scale, Scale):  # an fp8 cache is read as it is
+            if isinstance(scale, Scale) and isinstance(
+                scale.values, float
+            ):  # an fp8 cache is read as it is
                 held.append(Dequantize.of(x).data)
                 values[position] = scale.values
             else:

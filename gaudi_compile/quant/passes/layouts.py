@@ -26,7 +26,9 @@ def keep_linears_in_fp8(graph: fx.Graph, args: Sequence[object]) -> None:
             if isinstance(role := facts.role(held.data), StoredWeight):
                 usage = getattr(args[role.argument], "usage", None)
                 may_round = bool(usage and usage.rounds_inputs)
-                fused = StoredLinear(operand(node), *held.arguments[:3], bias, may_round)
+                fused = StoredLinear(
+                    operand(node), held.data, held.scale, held.block, bias, may_round
+                )
                 node.replace_all_uses_with(fused.emit(Builder(node), spec(node)))
     prune(graph)
 
