@@ -29,7 +29,7 @@ from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.targets.machine import Machine
 
-_NO_FP8 = {"mode": "NONE"}  # whatever QUANT_CONFIG says
+NO_FP8 = {"mode": "NONE"}  # whatever QUANT_CONFIG says
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def load_model(
         config = load_config(name, how)
         sharding.join(ranks, config, device)
         settings["distributed_config"] = sharding.distributed_config(config, ranks, strategy)
-    settings["quant_config"] = quant_config or _NO_FP8
+    settings["quant_config"] = quant_config or NO_FP8
     with explained(name), terminal.working(f"loading {name}"):
         model = gaudi_compile.from_pretrained(
             name, dtype=how.dtype, use_safetensors=True, **settings
@@ -136,7 +136,7 @@ def load_blank(
     experts.lay_out(model)
     fakes.materialize(model, machine.device)
     chip = machine.target if machine.has_card else "gaudi3"
-    blanks.pack(model, scheme, converter_for(quant_config or _NO_FP8, chip), chip)
+    blanks.pack(model, scheme, converter_for(quant_config or NO_FP8, chip), chip)
     return model.eval()
 
 

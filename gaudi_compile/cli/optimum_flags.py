@@ -69,6 +69,7 @@ UNSUPPORTED = {
 _LISTS = ("--prompt", "--bad_words")  # argparse lets several values follow one flag
 _FAST_SOFTMAX = "--flash_attention_fast_softmax"  # which may be followed by true or false
 _YES = ("true", "t", "yes", "y", "on", "1")
+_NO = ("false", "f", "no", "n", "off", "0")
 # A line for run_generation.py knew nothing of these, so they make no abbreviation ambiguous.
 _ONLY_OURS = {"--ranks", "--json", "--debug", "--optimum_flag", "--no-regional", "--no-decode_loop"}
 _ONLY_OURS |= {f"--{name}" for name in vars(Backend())} - {"--bucket_size"}
@@ -110,13 +111,13 @@ def _translate(args: list[str]) -> list[str]:
             name, equals, value = word.partition("=")
             key = next((key for key in (name, f"{name}=") if key in known), None)
             last = "" if equals else key or name
-            if name == _FAST_SOFTMAX and equals:
+            if name == _FAST_SOFTMAX and value.lower() in _YES + _NO:
                 result.append(_fast_softmax(value))
             elif key or last not in _LISTS:
                 result.append(f"--optimum_flag={key}" if key else word)
         elif last in _LISTS:
             result += [last, word]
-        elif last == _FAST_SOFTMAX:
+        elif last == _FAST_SOFTMAX and word.lower() in _YES + _NO:
             result[-1], last = _fast_softmax(word), ""
         elif not last.endswith("="):
             result.append(word)

@@ -20,7 +20,7 @@ from gaudi_compile.cli.flags import Outcome, flag
 from gaudi_compile.distributed.rank import current_rank
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.quant import observers
-from gaudi_compile.quant.checkpoint import files, saving
+from gaudi_compile.quant.checkpoint import classes, files, saving
 from gaudi_compile.quant.checkpoint.converting import Converter
 from gaudi_compile.quant.checkpoint.loading import Request, make_weights
 from gaudi_compile.quant.checkpoint.weights import Weight, weights_of
@@ -32,6 +32,10 @@ from gaudi_compile.report.text import with_unit
 # Every chip holds Gaudi 2's range, and applies its scales at no cost.
 _DEFAULT = {"device_for_scales": "GAUDI2", "blocklist": {"names": ["lm_head"]}}
 _MUCH_WORSE = 1.1
+_PROCESSOR_FILES = (
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+    "chat_template.json",
+)  # fmt: skip
 
 
 def quantize(
@@ -60,6 +64,8 @@ def quantize(
         request = Request(model, None, settings)
         if reason := "it is quantized already" if request.scheme else request.why_not_ours():
             raise ConfigError(f"{model} cannot be quantized: {reason}")
+        named = classes.named_class(request.settings)
+        request.model_class = named if named and named.can_generate() else None  # with any tower
         subject, contents, _ = request.load_deferred()
     converter = _OnlyStandard(config, subject)
 
@@ -74,7 +80,7 @@ def quantize(
             assert isinstance(held, Fp8Tensor)
             weight.replace(converter.calibrated(weight, held, measured))
     # Without static scales, a config is what rounds the inputs on every target.
-    rounding = quant_config if config.dynamic_quantization else None
+    rounding = quant_config if config.dynamic_quantization else loading.NO_FP8
     after = _perplexity(
         gaudi_compile.compile(subject, quant_config=rounding), unseen, "scoring fp8"
     )
@@ -82,6 +88,8 @@ def quantize(
         terminal.notice("fp8 costs this model much; try a --quant_config with scales per channel")
     with terminal.working(f"writing {out}"), files.staged(out) as staging:
         tokenizer.save_pretrained(staging)
+        for found in filter(None, map(request.source.find, _PROCESSOR_FILES)):
+            (staging / found.name).write_bytes(found.read_bytes())
         saving.write(subject, staging)
     data = {
         "model": model,

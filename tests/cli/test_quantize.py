@@ -29,8 +29,11 @@ def of_family(llama, family):
 @pytest.mark.parametrize("family", ["mixtral", pytest.param("llama", marks=opt_in)])
 @by_default_on("cpu")
 @torch.no_grad()
-def test_stock_transformers_loads_what_it_writes(cli, llama, text, family):
+def test_stock_transformers_loads_what_it_writes(cli, llama, text, family, monkeypatch):
+    Path("other.json").write_text('{"dump_stats_path": "never/measured"}')
+    monkeypatch.setenv("QUANT_CONFIG", "other.json")
     result = cli("quantize", of_family(llama, family), "--out", "out", "--text", text, "--json")
+    monkeypatch.delenv("QUANT_CONFIG")
     found = json.loads(result.stdout)
     assert "calibrating 1 of 2" in result.stderr
     assert found["perplexity_after"] == pytest.approx(found["perplexity_before"], rel=0.06)

@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -212,6 +213,136 @@ def test_a_weight_that_its_format_cannot_follow_is_expanded_with_a_warning(tmp_p
     folder = published.write(model_for("awq"), tmp_path, "awq", edit)
     with pytest.warns(GaudiCompileWarning, match=r"experts\.down_proj is expanded"):
         assert len(packed(gaudi_compile.from_pretrained(folder))) == 5
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+@pytest.mark.emulator
+def test_the_card_is_never_asked_for_the_expanded_size(tmp_path):
+    class Largest(torch.overrides.TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if type(result) is torch.Tensor and result.device.type == "hpu":
+                self.size = max(self.size, result.nbytes)
+            return result
+
+    folder = published.write(model_for("mxfp4"), tmp_path, "mxfp4")
+    with Largest() as largest:
+        model = gaudi_compile.from_pretrained(folder, device_map="hpu")
+    assert largest.size <= max(map(bytes_held, model.parameters()))
+
+
+def test_awq_that_scales_an_activation_is_refused(tmp_path):
+    def edit(tensors):
+        tensors["model.layers.0.mlp.act.scales"] = torch.ones(96)
+
+    with pytest.raises(ConfigError, match=r"act\.scales .* is not a format"):
+        gaudi_compile.from_pretrained(published.write(one_layer(), tmp_path, "awq", edit))
+
+
+def test_scales_that_are_not_used_are_still_saved_and_parameters_are_no_scales(tmp_path):
+    own, unused = "model.layers.0.altup.correct_output_scale", "model.layers.0.self_attn.k_scale"
+    more = {own: torch.ones(3), unused: torch.ones(1)}
+    folder = published.write(one_layer(), tmp_path, "w4a16", lambda tensors: tensors.update(more))
+    model, info = gaudi_compile.from_pretrained(folder, output_loading_info=True)
+    assert set(info["unexpected_keys"]) == {own}
+    model.save_pretrained(tmp_path / "saved")
+    assert unused in load_file(tmp_path / "saved/model.safetensors")
+
+
+@torch.no_grad()
+def test_an_adapters_folder_loads_onto_its_packed_base(tmp_path):
+    folder = published.write(one_layer(), tmp_path, "modelopt")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "expanded"), config)
+    config.base_model_name_or_path = str(folder)
+    stock.save_pretrained(tmp_path / "adapter")
+    model, ids = gaudi_compile.from_pretrained(tmp_path / "adapter"), batch([6])["input_ids"]
+    assert len(packed(model)) == 7
+    assert_close(model(ids).logits, stock(ids).logits)
+
+
+@needs_transformers("5.27", "stock transformers cannot expand these")
+@pytest.mark.parametrize("name", ["fp8_static", "modelopt"])
+def test_a_checkpoint_that_is_partly_requantized_is_saved_whole(tmp_path, name):
+    config = {"scale_method": "unit_scale", "blocklist": {"names": ["down_proj", "lm_head"]}}
+    folder = published.write(one_layer(), tmp_path, name)
+    model = gaudi_compile.from_pretrained(folder, quant_config=config)
+    model.save_pretrained(tmp_path / "saved")
+    assert packed(gaudi_compile.from_pretrained(tmp_path / "saved")) == packed(model)
+    expanding = transformers.CompressedTensorsConfig(dequantize=True)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", quantization_config=expanding)
+    assert_same_weights(model, stock, tolerance=1e-6)
+
+
+def test_a_users_own_files_and_a_state_dict_are_left_alone(tmp_path):
+    model, folder = one_layer(), tmp_path / "expanded"
+    loaded = gaudi_compile.from_pretrained(published.write(model, tmp_path, "awq"))
+    (folder / "quant_config.json").write_text('{"mode": "QUANTIZE"}')
+    assert not packed(gaudi_compile.from_pretrained(folder))
+    loaded.save_pretrained(folder)
+    assert (folder / "quant_config.json").exists()
+    given = {"config": model.config, "state_dict": model.state_dict()}
+    assert_same_weights(gaudi_compile.from_pretrained(None, **given), model)
+
+
+def test_a_type_that_transformers_lacks(tmp_path):
+    folder = published.write(one_layer(family="qwen3_moe"), tmp_path, "fp8_dynamic")
+    edit_config(folder, model_type="kimi_k9", auto_map={"AutoModelForCausalLM": "own.Model"})
+    model = gaudi_compile.from_pretrained(folder, trust_remote_code=True)
+    assert_same_weights(model, AutoModelForCausalLM.from_pretrained(folder / "expanded"))
+    edit_config(folder, architectures=["OwnForCausalLM"])
+    with pytest.raises(ConfigError, match="no class for 'kimi_k9'"):
+        gaudi_compile.from_pretrained(folder, trust_remote_code=True)
+
+
+def test_llama4s_experts_are_stacked_and_saved_one_by_one(tmp_path):
+    expected = {}
+
+    def edit(tensors):
+        for key in [key for key in tensors if key.endswith("experts.gate_up_proj")]:
+            block = key.removesuffix("gate_up_proj")
+            stacks = *tensors.pop(key).chunk(2, 2), tensors.pop(f"{block}down_proj")
+            for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                for number, matrix in enumerate(stack.mT.contiguous()):
+                    parts, values = published.fp8(
+                        f"{block}{number}.{name}_proj.weight", matrix, True
+                    )
+                    tensors |= parts
+                    expected[name] = values.T
+
+    folder = published.write(zoo.tiny("llama4_text"), tmp_path, "fp8_dynamic", edit)
+    model = gaudi_compile.from_pretrained(folder)
+    experts = model.model.layers[-1].feed_forward.experts
+    assert isinstance(experts.gate_up_proj, PackedTensor)
+    assert torch.equal(experts.gate_up_proj[-1], torch.cat([expected["gate"], expected["up"]], 1))
+    assert torch.equal(experts.down_proj[-1], expected["down"])
+    model.save_pretrained(tmp_path / "saved")
+    saved, original = (
+        load_file(each / "model.safetensors") for each in (tmp_path / "saved", folder)
+    )
+    assert saved.keys() == original.keys()
+    assert_same_weights(gaudi_compile.from_pretrained(tmp_path / "saved"), model)
+
+
+def test_a_save_that_is_interrupted_in_place_keeps_the_new_files(tmp_path, monkeypatch):
+    folder = published.write(one_layer(), tmp_path, "awq")
+    model, replace = gaudi_compile.from_pretrained(folder), os.replace
+
+    def failing(source, target):
+        if Path(target).parent == folder:
+            raise OSError("the disk is gone")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", failing)
+    with pytest.raises(ConfigError, match=r"move the rest of it out of .*\.partial"):
+        model.save_pretrained(folder)
+    assert_same_weights(gaudi_compile.from_pretrained(folder / ".partial"), model)
 
 
 class Killed(BaseException):

@@ -2,10 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gaudi_compile.errors import ConfigError
+
+
+def named_class(settings: Mapping[str, Any]) -> Any:
+    """The one that the config names, if transformers has it."""
+    import transformers
+
+    named = getattr(transformers, str(next(iter(settings.get("architectures") or ()), "")), None)
+    return named if transformers.PreTrainedModel in getattr(named, "__mro__", ()) else None
+
+
+def config_reader(settings: Mapping[str, Any]) -> Callable[..., Any]:
+    """A checkpoint may have a type of its own and a class that transformers has, as Kimi-K2 does."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if settings.get("model_type") in CONFIG_MAPPING:
+        return functools.partial(AutoConfig.from_pretrained, trust_remote_code=False)
+    if named := named_class(settings):
+        return named.config_class.from_pretrained
+    raise ConfigError(
+        f"transformers has no class for {settings.get('model_type')!r}, and packed weights load "
+        "only into its own classes, not into code that comes with a checkpoint"
+    )
 
 
 def auto_class(settings: Mapping[str, Any]) -> Any:
@@ -13,13 +36,14 @@ def auto_class(settings: Mapping[str, Any]) -> Any:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    name = str(next(iter(settings.get("architectures") or ()), ""))
-    named: Any = getattr(transformers, name, None)
-    if transformers.PreTrainedModel not in getattr(named, "__mro__", ()):
+    named = named_class(settings)
+    if named is None:
         return transformers.AutoModelForCausalLM
     has_own_code = "AutoModelForCausalLM" in (settings.get("auto_map") or ())
-    has_causal_class = settings.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    is_bare_decoder = name.endswith("Model") and not hasattr(named.config_class, "is_decoder")
+    has_causal_class = named.config_class.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_bare_decoder = named.__name__.endswith("Model") and not hasattr(
+        named.config_class, "is_decoder"
+    )
     writes_text = (named.can_generate() or is_bare_decoder) and not settings.get(
         "is_encoder_decoder"
     )

@@ -17,11 +17,14 @@ from gaudi_compile.quant.tensor import Usage
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _OF_ACTIVATIONS = re.compile(
-    r"[._](input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$|\.[kv]_bias$"
+    r"(\.|_proj_)(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|zero_point)$"
+    r"|_proj\.[kv]_bias$"
 )
+_OF_A_CACHE = re.compile(r"(attn|attention|[qkv]_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$")
 _OF_WEIGHTS = re.compile(
     r"\.(weight_(scale|zero_point|packed|global_scale)\w*|qweight|qzeros|pre_quant_scale|absmax)$"
     r"|_proj_(blocks|scales|scale_inv|weight_scale\w*)$"
+    r"|\.(act|gelu_impl|act_fn)\.scales$"  # by which AWQ divides some models' activations
 )
 
 
@@ -62,8 +65,11 @@ class Contents:
         if scheme:
             for entry in entries.values():
                 self._take(entry, scheme)
+            # Elsewhere, such a name is a parameter of the model's own.
+            modules = {key.rpartition(".")[0] for key in self.packed}
             for key in list(filter(_OF_ACTIVATIONS.search, self.plain)):
-                self._scales[key] = self.plain.pop(key)
+                if key.rpartition(".")[0] in modules or _OF_A_CACHE.search(key):
+                    self._scales[key] = self.plain.pop(key)
         for key, entry in self.plain.items():
             if entry.dtype.startswith("F8") or packs_weights(key):
                 named = scheme.method if scheme else "no quantization_config"
@@ -90,6 +96,9 @@ class Contents:
                 yield key, Deferred(entry.read, (key,), entry.shape, _FLOATS[entry.dtype])
             else:
                 yield key, entry.read().clone()
+
+    def activation_scales(self) -> dict[str, Tensor]:
+        return {key: entry.read().clone() for key, entry in self._scales.items()}
 
     def usage(self, keys: Sequence[str], experts: int) -> Usage | None:
         """Of the parameter that these weights make up, which has so many ``experts``, or 1."""

@@ -21,8 +21,7 @@ from gaudi_compile.quant.jsonfile import show
 Name = str | os.PathLike[str]
 _MAX_JSON_BYTES = 256 << 20
 _CONFIG, STAGING = "config.json", ".partial"
-# Those in which other tools describe the weights, outside config.json.
-SIDE_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,14 @@ class Entry:
 class Source:
     """A folder or a name on the hub."""
 
-    name: Name
+    name: Name | None  # with none, the caller has a state dict
     hub: Mapping[str, object]
 
     def find(self, filename: str) -> Path | None:
         from transformers.utils import cached_file
 
         settings = {"_raise_exceptions_for_missing_entries": False, **self.hub}
-        found = cached_file(self.name, filename, **settings)
+        found = self.name and cached_file(self.name, filename, **settings)
         return Path(found) if found else None
 
     def read_json(self, filename: str) -> dict[str, object] | None:
@@ -140,6 +139,7 @@ def staged(folder: Path, variant: str | None = None) -> Iterator[Path]:
     writable.check_folder(folder, "the checkpoint")
     staging = folder / STAGING
     shutil.rmtree(staging, ignore_errors=True)  # what a killed save has left
+    is_the_only_copy = False
     try:
         staging.mkdir(parents=True)
         yield staging
@@ -148,14 +148,18 @@ def staged(folder: Path, variant: str | None = None) -> Iterator[Path]:
             if path.is_file():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
-        old = [_CONFIG, *SIDE_CONFIGS, _weights_name(variant), _index_name(variant)]
+        old = [_CONFIG, MODELOPT_CONFIG, _weights_name(variant), _index_name(variant)]
+        is_the_only_copy = True
         for path in [*map(folder.joinpath, old), *folder.glob(_weights_name(variant, "-*-of-*"))]:
             path.unlink(missing_ok=True)
         for path in new:
             if (folder / path.name).is_dir():
                 shutil.rmtree(folder / path.name)
             path.replace(folder / path.name)
+        is_the_only_copy = False
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{folder}: the checkpoint cannot be written: {error}") from None
+        rest = f"; move the rest of it out of {staging}" if is_the_only_copy else ""
+        raise ConfigError(f"{folder}: the checkpoint cannot be written: {error}{rest}") from None
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        if not is_the_only_copy:
+            shutil.rmtree(staging, ignore_errors=True)

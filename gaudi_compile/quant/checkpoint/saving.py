@@ -11,6 +11,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch import Tensor, nn
 
 from gaudi_compile.compat.distributed import is_dtensor, local
 from gaudi_compile.errors import ConfigError
-from gaudi_compile.quant.checkpoint import files
+from gaudi_compile.quant import jsonfile
+from gaudi_compile.quant.checkpoint import files, turned
 from gaudi_compile.quant.checkpoint.contents import scales_of
 from gaudi_compile.quant.checkpoint.deferred import Deferred
 from gaudi_compile.quant.checkpoint.files import Name
@@ -38,9 +40,17 @@ _ORIGINS = "_gaudi_compile_origins"  # an attribute of the model, so that a copy
 _SHARD_SIZE = "5GB"
 
 
-def remember(model: nn.Module, origins: Mapping[str, Stored]) -> None:
-    """``origins`` gives, by a parameter's name, a weight of the checkpoint that it was made of."""
-    setattr(model, _ORIGINS, dict(origins))
+@dataclass(frozen=True)
+class Origins:
+    """What a model was loaded from."""
+
+    weights: Mapping[str, Stored]  # by a parameter's name: a weight that it was made of
+    scales: Mapping[str, Tensor]  # of activations, by their names in the files
+    has_requantized: bool = False  # so the checkpoint's config no longer describes it
+
+
+def remember(model: nn.Module, origins: Origins) -> None:
+    setattr(model, _ORIGINS, origins)
     _wrap_save_pretrained()
 
 
@@ -103,8 +113,8 @@ def beyond_compressed_tensors(model: nn.Module) -> set[str]:
     """The parameters whose scales stock transformers would drop: it pairs those of an ``nn.Linear``
     with its weight, and those of experts if the files have a matrix for each."""
     stacks = [x for x in in_files(model).values() if isinstance(x, Deferred) and x.ndim > 2]
-    turned = {weight.name for weight in weights_of(model) if is_conv1d(weight.module)}
-    return turned | {name for stack in stacks for name in stack.keys}
+    others = {weight.name for weight in weights_of(model) if is_conv1d(weight.module)}
+    return others | {name for stack in stacks for name in stack.keys}
 
 
 def write(
@@ -125,12 +135,17 @@ def write(
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     if described := writer.quantization_config():
         config.quantization_config = described
+        if described["quant_method"] == "modelopt":  # some of its readers look only here
+            side = {"producer": {"name": "modelopt"}, "quantization": described}
+            jsonfile.write(folder / files.MODELOPT_CONFIG, side)
     config.save_pretrained(folder)
 
 
 class _Writer:
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._origins = model, getattr(model, _ORIGINS, {})
+        origins: Origins = getattr(model, _ORIGINS, Origins({}, {}))
+        self._model, self._origins = model, {} if origins.has_requantized else origins.weights
+        self._scales = dict(origins.scales) if self._origins else {}
         self._weights = {weight.name: weight for weight in weights_of(model)}
         self._packed = {
             name: weight.shard
@@ -142,8 +157,11 @@ class _Writer:
         self._groups: dict[tuple[bool, bool], list[str]] = defaultdict(list)
         converted = self._packed.keys() - self._origins.keys()
         if not all(isinstance(self._packed[name], Fp8Tensor) for name in converted):
-            raise ConfigError("weights in four bits are saved by the model that loaded them")
-        self._expanded = converted if self._scheme else converted & beyond_compressed_tensors(model)
+            raise ConfigError("weights in four bits are saved only as from_pretrained loaded them")
+        self._expanded = converted
+        if not self._scheme:
+            in_blocks = {name for name in converted if getattr(self._packed[name], "block", None)}
+            self._expanded = converted & (beyond_compressed_tensors(model) | in_blocks)
         if self._expanded:
             warn_once(
                 f"{len(self._expanded)} weights, such as {min(self._expanded)}, are saved "
@@ -151,29 +169,36 @@ class _Writer:
             )
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        scales: dict[str, Tensor] = {}
         for key, tensor in in_files(self._model).items():
             name = tensor.keys[0] if isinstance(tensor, Deferred) else ""
             values = (tensor.make() if isinstance(tensor, Deferred) else tensor).cpu()
+            stored = self._origins.get(name)
             if name in self._expanded or not isinstance(values, PackedTensor):
                 self._note_plain(key, self._weights.get(name))
                 yield key, values.dequantize() if isinstance(values, PackedTensor) else values
-                continue
-            whole = self._packed[name]
-            if isinstance(whole, Fp8Tensor) and whole.usage:
-                number = re.search(r"\.(\d+)\.[^.]+\.weight$", key)
-                expert = int(number[1]) if number and values.ndim < whole.ndim else None
-                method = self._scheme.method if self._scheme else ""
-                scales |= scales_of(key, whole.usage, expert, method)
-            if stored := self._origins.get(name):
-                is_turned = isinstance(values, FourBitTensor) and values.is_turned
-                stem = key.removesuffix(stored.STEM_LACKS)
-                parts = stored.write(values.mT if is_turned and values.ndim == 2 else values)
-                yield from ((stem + ending, _own(part)) for ending, part in parts)
+            elif stored and len(stored.shape) < values.ndim:
+                for each, matrix in turned.one_by_one(key, values):
+                    yield from self._parts(each, name, matrix)
             else:
-                assert isinstance(whole, Fp8Tensor) and isinstance(values, Fp8Tensor)
-                yield from self._compressed(key, name, whole, values)
-        yield from scales.items()
+                yield from self._parts(key, name, values)
+        yield from self._scales.items()
+
+    def _parts(self, key: str, name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Of one weight in the files, which is all or some of the parameter ``name``."""
+        whole = self._packed[name]
+        if isinstance(whole, Fp8Tensor) and whole.usage:
+            number = re.search(r"\.(\d+)\.[^.]+\.weight$", key)
+            expert = int(number[1]) if number and values.ndim < whole.ndim else None
+            method = self._scheme.method if self._scheme else ""
+            self._scales |= scales_of(key, whole.usage, expert, method)
+        if stored := self._origins.get(name):
+            is_turned = isinstance(values, FourBitTensor) and values.is_turned and values.ndim == 2
+            stem = key.removesuffix(stored.STEM_LACKS)
+            for ending, part in stored.write(values.mT if is_turned else values):
+                yield stem + ending, _own(part)
+        else:
+            assert isinstance(whole, Fp8Tensor) and isinstance(values, Fp8Tensor)
+            yield from self._compressed(key, name, whole, values)
 
     def _note_plain(self, key: str, weight: Weight | None) -> None:
         """Loaders differ in whether they go by the model's names or by those in the files."""

@@ -17,6 +17,7 @@ from gaudi_compile.quant.scales import FP8_MAX
 Table = Mapping[str, object]
 # Checkpoints that were made for Gaudi 2 say so with the name of another 240-range format.
 FOR_GAUDI2 = {"fp8_dtype_flavor": "float8_e4m3fnuz"}
+UNNAMED = "unnamed"
 _KNOWN = "fp8, compressed-tensors (fp8, int4, MXFP4), ModelOpt fp8, GPTQ and AWQ in 4 bits, MXFP4"
 
 
@@ -208,7 +209,7 @@ def method_of(config: Table) -> str:
     """Older tools do not name themselves."""
     if "producer" in config or "quant_algo" in config or "quantization" in config:
         return "modelopt"
-    unnamed = "awq" if "w_bit" in config else "gptq" if "desc_act" in config else "unnamed"
+    unnamed = "awq" if "w_bit" in config else "gptq" if "desc_act" in config else UNNAMED
     return _word(config, "quant_method", default=unnamed)
 
 
