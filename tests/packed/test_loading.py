@@ -287,7 +287,7 @@ def test_a_users_own_files_and_a_state_dict_are_left_alone(tmp_path):
     assert not packed(gaudi_compile.from_pretrained(folder))
     loaded.save_pretrained(folder)
     assert (folder / "quant_config.json").exists()
-    given = {"config": model.config, "state_dict": model.state_dict()}
+    given = {"config": model.config, "state_dict": model.state_dict(), "model_class": type(model)}
     assert_same_weights(gaudi_compile.from_pretrained(None, **given), model)
 
 

@@ -18,7 +18,7 @@ def named_class(settings: Mapping[str, Any]) -> Any:
 
 
 def config_reader(settings: Mapping[str, Any]) -> Callable[..., Any]:
-    """A checkpoint may have a type of its own and a class that transformers has, as Kimi-K2 does."""
+    """A checkpoint may have its own type and a class that transformers has, as Kimi-K2 does."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if settings.get("model_type") in CONFIG_MAPPING:

@@ -204,7 +204,7 @@ class Request:
 
 
 def _without_reserving() -> AbstractContextManager[None]:
-    """transformers first allocates the model's expanded size on a device, and has no switch for it."""
+    """transformers first allocates the model's expanded size on a device, with no switch."""
     from transformers import modeling_utils
 
     if not hasattr(modeling_utils, "caching_allocator_warmup"):
