@@ -11,6 +11,7 @@ from typing import Any
 import fp8
 import subjects
 import torch
+from huggingface_hub import snapshot_download
 from measure import Case, Result, Settings, figure, in_new_process
 from subjects import SMOLLM2
 from transformers import AutoConfig, AutoTokenizer
@@ -51,7 +52,10 @@ def _peak_of_the_command(name: str, out: str) -> tuple[int, dict[str, Any]]:
 
 
 def quantize(settings: Settings) -> Result:
-    """The fixed cost is the peak of the same work on a model of next to no size."""
+    """The fixed cost is the peak of the same work on a model of next to no size.
+
+    Both are folders, since the hub's client takes memory too.
+    """
     with tempfile.TemporaryDirectory() as folder:
         tokenizer, tiny = AutoTokenizer.from_pretrained(SMOLLM2), f"{folder}/tiny"
         sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -62,11 +66,12 @@ def quantize(settings: Settings) -> Result:
         }
         subjects.random_model("llama", torch.bfloat16, settings, **sizes).save_pretrained(tiny)
         tokenizer.save_pretrained(tiny)
+        real = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
         fixed, peak = (
-            in_new_process(_peak_of_converting, name, f"{folder}/saved") for name in (tiny, SMOLLM2)
+            in_new_process(_peak_of_converting, name, f"{folder}/saved") for name in (tiny, real)
         )
         least, _ = in_new_process(_peak_of_the_command, tiny, f"{folder}/small")
-        most, found = in_new_process(_peak_of_the_command, SMOLLM2, f"{folder}/out")
+        most, found = in_new_process(_peak_of_the_command, real, f"{folder}/out")
         stock = subjects.pretrained(SMOLLM2, torch.float32, settings)
         ours = gaudi_compile.from_pretrained(f"{folder}/out", dtype=torch.float32)
     _, windows = fp8.texts(SMOLLM2, settings)
