@@ -124,6 +124,7 @@ FORMATS = {
         functools.partial(gptq, size=40, offset=0),
         {**_GPTQ, "group_size": 40, "checkpoint_format": "gptq_v2"},
     ),
+    "gptq_by_channel": (functools.partial(gptq, size=1024), {**_GPTQ, "group_size": -1}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}),
     "w4a16": (w4a16, _compressed("pack-quantized", _INT4)),
     "w4a16_zeros": (

@@ -141,7 +141,7 @@ def _generating(
     tokens = encode()["input_ids"].shape[1] + settings["max_new_tokens"]
 
     def run(compiled: Any, assistant: Any) -> timing.Run:
-        given = {**settings, "assistant_model": assistant} if assistant else settings
+        given = settings if assistant is None else {**settings, "assistant_model": assistant}
         return timing.generation(compiled, encode, decode, machine, given)
 
     return Job(model, run, prompts, cached_tokens=tokens - 1)

@@ -20,20 +20,25 @@ _PARTS = ("qdata", "scale", "zeros", "groups")
 _Context = tuple[str, torch.dtype, bool]
 
 
+def _seen_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``view`` minds the stride of an axis of length 1, which ``contiguous`` leaves as it is."""
+    return x.contiguous().as_strided((x.numel(),), (1,)).view(dtype).view(*x.shape[:-1], -1)
+
+
 def codes_of(words: Tensor) -> Tensor:
     """A byte for each code. This and ``words_of`` are for the host."""
-    pairs = words.contiguous().view(torch.uint8)
+    pairs = _seen_as(words, torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
 def words_of(codes: Tensor) -> Tensor:
     codes = codes.to(torch.uint8)
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous().view(torch.int32)
+    return _seen_as(codes[..., 0::2] | codes[..., 1::2] << 4, torch.int32)
 
 
 def with_other_sign(words: Tensor) -> Tensor:
     """Turns two's complement into codes with a zero of 8, and back."""
-    return (words.contiguous().view(torch.uint8) ^ 0x88).view(torch.int32)
+    return _seen_as(_seen_as(words, torch.uint8) ^ 0x88, torch.int32)
 
 
 class FourBitTensor(PackedTensor):
