@@ -15,6 +15,7 @@ from gaudi_compile.errors import ConfigError, GaudiCompileError
 from gaudi_compile.ops.fp8_casts import FP8, saturating_cast
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.methods import Rounding
+from gaudi_compile.quant.wrapper import PackedTensor
 
 FP8_MAX = {"gaudi2": 240.0, "gaudi3": 448.0}
 # The exponents of the scales that each chip applies at no cost.
@@ -22,6 +23,7 @@ HW_EXPONENTS = {"gaudi2": range(-8, 5, 4), "gaudi3": range(-55, 8)}
 
 SMALLEST_SCALE = 2.0**-55  # the product of two scales, and its inverse, still fit float32
 _POW2_CANDIDATES = range(-10, 10)
+_HOST_VALUES = 1 << 17
 
 
 def scale_chip(config: QuantConfig, chip: str) -> str:
@@ -93,8 +95,9 @@ def quantize_weight(
         raise ValueError(f"{name} has the shape {tuple(weight.shape)}; expected 2 or 3 axes")
 
     chip, method = scale_chip(config, chip), config.method
-    values = weight.float() * 1.0  # an op that makes an Fp8Tensor plain, once
-    amax = values.abs().amax(-1 if method.per_channel else (0, 1), keepdim=True)
+    values = weight.float() * 1.0 if isinstance(weight, PackedTensor) else weight  # plain, once
+    axes = -1 if method.per_channel else (0, 1)
+    amax = torch.maximum(values.amax(axes, keepdim=True), -values.amin(axes, keepdim=True)).float()
     largest = amax.max().item()
     if not math.isfinite(largest):
         raise GaudiCompileError(f"{name} holds NaN or infinity and cannot be quantized")
@@ -109,7 +112,12 @@ def quantize_weight(
         clipping = sum(2.0**exponent * limit < largest for exponent in exponents)
         near = exponents[: clipping + 1][-6:]
         scale = _least_error(values, [torch.full_like(amax, 2.0**e) for e in near], limit)
-    data = saturating_cast(values, scale, limit).contiguous()
+    data = torch.empty(values.shape, dtype=FP8, device=values.device)
+    # On the host, a few rows at a time need next to no memory in float32.
+    rows = max(_HOST_VALUES // values.shape[1], 1) if values.is_cpu else len(values)
+    pieces = (x.split(rows) for x in (data, values, scale.expand(len(values), 1)))
+    for place, piece, divisor in zip(*pieces, strict=True):
+        place.copy_(saturating_cast(piece.float(), divisor, limit))
     return data, scale.reshape(-1 if method.per_channel else ())
 
 
@@ -117,6 +125,8 @@ def _least_error(
     values: torch.Tensor, candidates: list[torch.Tensor], limit: float
 ) -> torch.Tensor:
     """For each scale, the first candidate that gives its values the least squared error."""
+
+    values = values.float()
 
     def error(scale: torch.Tensor) -> torch.Tensor:
         restored = saturating_cast(values, scale, limit).float() * scale

@@ -222,13 +222,14 @@ def make_weights(model: nn.Module, contents: Contents, converter: Converter | No
             converted = converter.convert(weight, made) if converter else made
             if converted is made and isinstance(made, PackedTensor):
                 origins[weight.name] = contents.packed[deferred.keys[0]]
-            has_requantized |= converted is not made and isinstance(made, PackedTensor)
+            is_mapped = converted is made  # and so would keep its file open
+            has_requantized |= not is_mapped and isinstance(made, PackedTensor)
             if isinstance(converted, PackedTensor):
                 converted = converted.laid_out(weight.is_transposed)
             else:
                 converted = converted.contiguous()
             requires_grad = not isinstance(converted, PackedTensor) and deferred.requires_grad
-            weight.replace(converted.to(deferred.device, copy=True), requires_grad)
+            weight.replace(converted.to(deferred.device, copy=is_mapped), requires_grad)
             del made, converted
     saving.remember(model, saving.Origins(origins, contents.activation_scales(), has_requantized))
 
