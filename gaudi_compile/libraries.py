@@ -12,7 +12,8 @@ from pathlib import Path
 def checksum(path: Path) -> str | None:
     """``None`` if the file cannot be read."""
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     except OSError:
         return None
 

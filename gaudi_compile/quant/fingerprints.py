@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gaudi_compile.quant.tensor import Fp8Tensor
+
 SIZE = 16
 TOLERANCE = 0.1  # the same weight in another dtype, fp8 included, is closer than this
 
@@ -25,9 +27,12 @@ class Fingerprint(NamedTuple):
 @torch.no_grad()
 def sample(weight: Tensor) -> Tensor:
     """Values spread over all rows and columns, of the first expert if there are several."""
-    values = (weight[0] if weight.ndim == 3 else weight).detach().flatten()
+    values = (weight[0] if weight.ndim == 3 else weight).detach()
     step = (values.numel() // SIZE + math.isqrt(values.numel()) // SIZE) | 1
-    return values[::step][:SIZE].float().clone()
+    if isinstance(values, Fp8Tensor) and values.is_cpu:  # only these rows are expanded
+        places = (divmod(at, values.shape[1]) for at in range(0, values.numel(), step)[:SIZE])
+        return torch.cat([values[r : r + 1][0, c : c + 1] for r, c in places]).float()
+    return values.flatten()[::step][:SIZE].float().clone()
 
 
 def of(shape: tuple[int, ...], sampled: Tensor) -> Fingerprint:

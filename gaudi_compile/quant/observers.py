@@ -25,7 +25,7 @@ from gaudi_compile import writable
 from gaudi_compile.caches import CACHES
 from gaudi_compile.distributed.rank import Rank, current_rank
 from gaudi_compile.errors import ConfigError, GaudiCompileWarning
-from gaudi_compile.quant import fingerprints
+from gaudi_compile.quant import fingerprints, scales
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.measurements import Node, measurement_path, write_measurements
 from gaudi_compile.quant.selection import plain_name
@@ -138,7 +138,8 @@ def observe_weights(config: QuantConfig, module_name: str, weights: Sequence[tor
         del sets[:-MOST_WEIGHTS]
         for weight in weights:
             if weight.ndim == 2:  # INC records nothing of experts' weights
-                observe(config, name, "params", "weight", weight.detach().abs().amax())
+                for rows in scales.in_pieces(weight.detach()):
+                    observe(config, name, "params", "weight", rows.abs().amax())
         for stamps, now in seen:
             stamps[name] = now
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -113,12 +113,16 @@ def quantize_weight(
         near = exponents[: clipping + 1][-6:]
         scale = _least_error(values, [torch.full_like(amax, 2.0**e) for e in near], limit)
     data = torch.empty(values.shape, dtype=FP8, device=values.device)
-    # On the host, a few rows at a time need next to no memory in float32.
-    rows = max(_HOST_VALUES // values.shape[1], 1) if values.is_cpu else len(values)
-    pieces = (x.split(rows) for x in (data, values, scale.expand(len(values), 1)))
+    pieces = map(in_pieces, (data, values, scale.expand(values.shape)))
     for place, piece, divisor in zip(*pieces, strict=True):
-        place.copy_(saturating_cast(piece.float(), divisor, limit))
+        place.copy_(saturating_cast(piece.float(), divisor[:, :1], limit))
     return data, scale.reshape(-1 if method.per_channel else ())
+
+
+def in_pieces(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
+    """On the host, a few rows at a time, which take next to no memory in float32."""
+    rows = max(_HOST_VALUES // matrix.shape[1], 1) if matrix.is_cpu else len(matrix)
+    return (matrix[start : start + rows] for start in range(0, len(matrix), rows))
 
 
 def _least_error(
