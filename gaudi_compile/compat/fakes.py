@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import (
 from torch._subclasses.fake_tensor import is_fake as is_fake
 
 from gaudi_compile.compat.distributed import is_dtensor, local, with_shard
+from gaudi_compile.compat.trees import tree_leaves
 
 # What code raises on fake tensors if it needs their values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
@@ -42,6 +43,32 @@ def materialize(module: torch.nn.Module, device: torch.device) -> None:
 def mode_of(values: Any) -> AbstractContextManager[Any]:
     """The fake mode of ``values``, in which new tensors are fake too; a no-op if none is fake."""
     return next((v.fake_mode for v in values if isinstance(v, FakeTensor)), nullcontext())
+
+
+class _AnyGroupedMatmul(torch.overrides.TorchFunctionMode):
+    """torch's rule for its shape refuses all dtypes but bfloat16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith("grouped_mm") and args[0].ndim < args[1].ndim:
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def pretending(model: torch.nn.Module) -> Iterator[None]:
+    """Nothing is computed inside, and any fake that a module stores there is taken out again."""
+    tables = [table for part in model.modules() for table in (vars(part), part._buffers)]
+    before = list(map(dict, tables))
+    weights = [local(weight) for weight in model.parameters()]
+    mode = mode_of(weights) if are_in_use(weights) else FakeTensorMode(allow_non_fake_inputs=True)
+    try:
+        with mode, _AnyGroupedMatmul():
+            yield
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            for name, value in list(table.items()):
+                if value is not old.get(name) and any(map(is_fake, tree_leaves(value))):
+                    table.update({name: old[name]}) if name in old else table.pop(name)
 
 
 def are_in_use(values: Iterable[object] = ()) -> bool:

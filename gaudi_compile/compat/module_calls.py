@@ -44,7 +44,7 @@ def _call(function: Call, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _call_part(module: Any, path: Path, is_forward: bool, /, *args: Any, **kwargs: Any) -> Any:
+def call_part(module: Any, path: Path, is_forward: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Call the submodule at ``path`` of the whole model, ``module``.
 
     Dynamo names a module by how it was reached, so a part is reached from the whole model.
@@ -56,11 +56,11 @@ def _call_part(module: Any, path: Path, is_forward: bool, /, *args: Any, **kwarg
 
 @functools.cache
 def _entry(path: Path, class_name: str) -> Call:
-    """A copy of ``_call_part``, with a code object of its own, for one submodule.
+    """A copy of ``call_part``, with a code object of its own, for one submodule.
 
     Dynamo keeps graphs, limits and its decision to give up for each code object.
     """
-    code = _call_part.__code__.replace(co_name=".".join(path) or class_name)
+    code = call_part.__code__.replace(co_name=".".join(path) or class_name)
     return types.FunctionType(code, globals())
 
 
@@ -110,6 +110,10 @@ class CompiledModel:
         if path or _is_torchs(type(module).forward):
             function = _entry(path, type(module).__name__)
             args = (self.root, path, forward is not None, *args)
+        return self.run(function, *args, **kwargs)
+
+    def run(self, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a function that calls the model, compiled as the model is."""
         _thread.is_in_dynamo = True
         try:
             return self._in_dynamo(function, *args, **kwargs)

@@ -24,7 +24,7 @@ def _whole_model() -> Module | None:
 
     found, frame = None, inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code is CompiledModel.call.__code__:
+        if frame.f_code is CompiledModel.run.__code__:
             found = frame.f_locals["self"].root
         elif frame.f_code is Module._call_impl.__code__:
             owner = frame.f_locals["self"]

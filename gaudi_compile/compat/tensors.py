@@ -41,3 +41,10 @@ def storage_users(tensor: torch.Tensor) -> int:
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     """Each Python object gets the other's storage, shape and dispatch keys."""
     torch._C._swap_tensor_impl(first, second)
+
+
+def with_varying_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """Tells Dynamo that the first axis will have other sizes, and that no other one will."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim)))
+    return tensor

@@ -11,10 +11,11 @@ from gaudi_compile.ir import facts, is_op, shape
 from gaudi_compile.ir.axes import Axes
 from gaudi_compile.ir.graphs import copy_of, inputs
 from gaudi_compile.ir.plan import Captured, Plan, exact_symbols
-from gaudi_compile.ops import RECURRENT, Attention
+from gaudi_compile.ops import RECURRENT, Attention, PagedAttention
 from gaudi_compile.options import Options
 from gaudi_compile.passes import pipeline
 from gaudi_compile.passes.count import count_rewrites
+from gaudi_compile.passes.paging import is_paged
 from gaudi_compile.passes.rows import rows_are_independent
 from gaudi_compile.passes.stages import Capturing, Planning
 from gaudi_compile.passes.unify import Equalities
@@ -62,11 +63,12 @@ def make_plan(
     findings.rewrites = count_rewrites(graph, stage.groups)
     given = inputs(captured.graph)
     batches = batch_symbols([list(map(equal.resolve, shape(node))) for node in given])
+    exact = calling.symbols if is_paged(graph) else exact_symbols(stage.groups, stage.extents)
     return Plan(
         graph=graph,
         calling=calling,
         equalities=equal.pairs,
-        axes=Axes.of(graph, exact_symbols(stage.groups, stage.extents)),
+        axes=Axes.of(graph, exact),
         batch_symbols=batches,
         rows_are_independent=rows_are_independent(graph, batches),
         groups=stage.groups,
@@ -79,4 +81,5 @@ def make_plan(
 
 def _takes_one_token(graph: fx.Graph) -> bool:
     lengths = [shape(node.args[0])[1] for node in graph.nodes if is_op(node, *RECURRENT)]
-    return 1 in lengths + [shape(node)[2] for node in Attention.find(graph)]
+    lengths += [shape(node)[2] for node in Attention.find(graph)]
+    return 1 in lengths or bool(PagedAttention.find(graph))

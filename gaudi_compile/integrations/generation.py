@@ -24,7 +24,7 @@ from gaudi_compile.compat.module_hooks import hooks_run_by
 from gaudi_compile.compat.operators import script_as
 from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.errors import StockStep
-from gaudi_compile.integrations import traffic
+from gaudi_compile.integrations import serving, traffic
 from gaudi_compile.integrations.decode_loop import CACHE_NAMES, DecodeLoop
 from gaudi_compile.integrations.token_choice import TokenChoice, draw_on
 from gaudi_compile.ir import Spec, aten
@@ -60,12 +60,16 @@ def install() -> None:
 
 def _hook_if_imported() -> None:
     if _LIBRARY in sys.modules:
-        try:
-            _hook_library()
-        except (AttributeError, ImportError) as error:
-            events.warn_once(
-                f"this version of transformers lacks a hook ({error}): generate runs its stock loop"
-            )
+        for hook, consequence in (
+            (_hook_library, "generate runs its stock loop"),
+            (serving.install, serving.WITHOUT),
+        ):
+            try:
+                hook()
+            except (AttributeError, ImportError) as error:
+                events.warn_once(
+                    f"this version of transformers lacks a hook ({error}): {consequence}"
+                )
 
 
 @functools.cache

@@ -42,7 +42,8 @@ class Axes:
 
     def is_padded(self, size: Size) -> bool:
         return any(
-            is_symbolic(factor) and factor not in self.exact for factor in self.factors(size)
+            is_symbolic(factor) and not factor.free_symbols <= self.exact
+            for factor in self.factors(size)
         )
 
     def real_entries_lead(self, size: Size) -> bool:

@@ -13,6 +13,7 @@ from gaudi_compile.ops.fp8 import Dequantize, Fp8Moe, Fp8Projections, Quantize, 
 from gaudi_compile.ops.kv_append import KvAppend
 from gaudi_compile.ops.library import BODIES, FUSED, FusedOp, gaudi
 from gaudi_compile.ops.moe import Moe, MoePeaks
+from gaudi_compile.ops.paged import PagedAttention, PageMask, ReadPages
 from gaudi_compile.ops.projections import Projections
 from gaudi_compile.ops.rms_norm import RmsNorm
 from gaudi_compile.ops.rope import Rope
@@ -45,8 +46,11 @@ __all__ = [
     "Moe",
     "MoePeaks",
     "PackedMoe",
+    "PageMask",
+    "PagedAttention",
     "Projections",
     "Quantize",
+    "ReadPages",
     "RmsNorm",
     "Rope",
     "SelectiveScan",

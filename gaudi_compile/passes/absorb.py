@@ -12,6 +12,8 @@ The rotary part's scores join the mask, so neither cache is copied to put them s
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +31,8 @@ from gaudi_compile.patterns.base import Refused, is_cast, last_axis_slice, requi
 from gaudi_compile.report import GraphReport
 
 MOST_QUERIES = 16
+# From the queries and keys of the latent, and those of the rotary part, to the mixed latents.
+Attend = Callable[[fx.Node, fx.Node, fx.Node, fx.Node], fx.Node]
 
 
 def absorb_latent_projections(graph: fx.Graph, report: GraphReport) -> None:
@@ -36,9 +40,12 @@ def absorb_latent_projections(graph: fx.Graph, report: GraphReport) -> None:
         attention = Attention.of(node)
         queries, keys = shape(attention.q)[2], shape(attention.k)[2]
         is_decode = isinstance(queries, int) and queries <= MOST_QUERIES and queries != keys
-        if is_decode and _is_latent(attention.k, attention.v):
+        if is_decode and is_latent(attention.k, attention.v):
             try:
-                node.replace_all_uses_with(_absorbed(Builder(node), attention))
+                b = Builder(node)
+                require(attention.softcap is None, "the scores have a soft cap")
+                attend = functools.partial(_with_rotary_bias, b, attention)
+                node.replace_all_uses_with(absorbed(b, attention, attend))
             except Refused as reason:
                 text = f"{reason}, so the whole latent cache is expanded at each step"
                 report.refusals.append(refusal("absorb", node, text))
@@ -52,7 +59,7 @@ def _source(node: fx.Node) -> Any:
     return node
 
 
-def _is_latent(k: fx.Node, v: fx.Node) -> bool:
+def is_latent(k: fx.Node, v: fx.Node) -> bool:
     """Whether v and a part of each key are projections of one tensor."""
     k, v = _source(k), _source(v)
     if not is_op(k, aten.cat) or k.args[1] != len(shape(k)) - 1 or not is_op(v, aten.linear):
@@ -88,10 +95,9 @@ def _expansion(k: fx.Node, v: fx.Node) -> tuple[Any, Any, Any]:
     return linear.args[0], linear.args[1], rope
 
 
-def _absorbed(b: Builder, attention: Attention) -> fx.Node:
-    q, k, v, mask = attention.q, attention.k, attention.v, attention.mask
+def absorbed(b: Builder, attention: Attention, attend: Attend) -> fx.Node:
+    q, k, v = attention.q, attention.k, attention.v
     batch, heads, queries, width = shape(q)
-    require(attention.softcap is None, "the scores have a soft cap")
     require(shape(k)[1] == heads, "several heads share each key")
     latent, weight, k_rope = _expansion(k, v)
     k_rope = b.cast(k_rope, spec(q).dtype)
@@ -107,7 +113,15 @@ def _absorbed(b: Builder, attention: Attention) -> fx.Node:
         return b.transpose(b.reshape(result, (heads, batch, queries, shape(result)[2])), 0, 1)
 
     q_latent = per_head(b.slice(q, 3, 0, plain), b.slice(weight, 1, 0, plain))
-    q_rope = b.reshape(b.slice(q, 3, plain, rotated), (batch, 1, heads * queries, rotated))
+    mixed = attend(q_latent, latent, b.slice(q, 3, plain, rotated), k_rope)
+    return per_head(mixed, b.transpose(b.slice(weight, 1, plain, value_width)))
+
+
+def _with_rotary_bias(
+    b: Builder, attention: Attention, q: fx.Node, latent: fx.Node, q_rope: fx.Node, k_rope: fx.Node
+) -> fx.Node:
+    (batch, heads, queries, rotated), keys, mask = shape(q_rope), shape(latent)[2], attention.mask
+    q_rope = b.reshape(q_rope, (batch, 1, heads * queries, rotated))
     bias = b.reshape(b.matmul(q_rope, b.transpose(k_rope)), (batch, heads, queries, keys))
     bias = b.pointwise(aten.mul.Tensor, bias, attention.scale)
     if mask is not None and spec(mask).dtype == torch.bool:
@@ -118,5 +132,4 @@ def _absorbed(b: Builder, attention: Attention) -> fx.Node:
             bias = b.where(is_replaced, 0.0, bias, spec(bias).dtype)
         dtype = torch.promote_types(spec(bias).dtype, spec(mask).dtype)
         bias = b.pointwise(aten.add.Tensor, bias, mask, dtype=dtype)
-    mixed = replace(attention, q=q_latent, k=latent, v=latent, mask=bias).emit(b, spec(q_latent))
-    return per_head(mixed, b.transpose(b.slice(weight, 1, plain, value_width)))
+    return replace(attention, q=q, k=latent, v=latent, mask=bias).emit(b, spec(q))

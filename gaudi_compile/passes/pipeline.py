@@ -11,7 +11,8 @@ from gaudi_compile.compat.tracing import trace_symbolic
 from gaudi_compile.distributed.collectives import read_collectives
 from gaudi_compile.errors import StockStep
 from gaudi_compile.ir import facts, shape, spec
-from gaudi_compile.ir.graphs import drop_unused_inputs, inputs
+from gaudi_compile.ir.axes import Axes
+from gaudi_compile.ir.graphs import copy_of, drop_unused_inputs, inputs
 from gaudi_compile.passes.absorb import absorb_latent_projections
 from gaudi_compile.passes.canonicalize import canonicalize
 from gaudi_compile.passes.capture import read, refuse_odd_inputs
@@ -26,12 +27,13 @@ from gaudi_compile.passes.merge import merge_projections
 from gaudi_compile.passes.outline import outline
 from gaudi_compile.passes.ownership import merge_and_own_results, name_each_result
 from gaudi_compile.passes.pad import pad
+from gaudi_compile.passes.paging import is_paged, page_attention
 from gaudi_compile.passes.slabs import place_in_slabs
 from gaudi_compile.passes.split import split
 from gaudi_compile.passes.stages import Capturing, Lowering, Outlining, Planning, Specialising
 from gaudi_compile.passes.states import mark_states
 from gaudi_compile.passes.trim import trim_static_caches
-from gaudi_compile.passes.unify import unify
+from gaudi_compile.passes.unify import Equalities, resolve_sizes, unify
 from gaudi_compile.passes.write_back import write_back, written_in_place
 from gaudi_compile.quant.passes import apply_fp8, refuse_writes_to_fp8
 from gaudi_compile.quant.passes.layouts import keep_linears_in_fp8, lay_out_experts
@@ -49,7 +51,8 @@ class Pass(Generic[Stage]):
 
 
 def _pin_written_sizes(s: Planning) -> None:
-    s.equal.pin(size for node in written_in_place(s.graph) for size in shape(node))
+    if not is_paged(s.graph):
+        s.equal.pin(size for node in written_in_place(s.graph) for size in shape(node))
 
 
 def _fp8(s: Planning) -> None:
@@ -57,7 +60,13 @@ def _fp8(s: Planning) -> None:
 
 
 def _pad(s: Specialising) -> object:
-    return pad(s.plan.graph, s.plan.axes, s.buckets, s.device)
+    if not is_paged(s.plan.graph):
+        return pad(s.plan.graph, s.plan.axes, s.buckets, s.device)
+    symbols = {atom: s.buckets[atom] for atom in s.plan.axes.atoms if atom.is_Symbol}
+    graph, equal = copy_of(s.plan.graph), Equalities(symbols)
+    equal.pin(symbols)
+    resolve_sizes(graph, equal)
+    return pad(graph, Axes.of(graph), {}, s.device)
 
 
 def _state_known_values(s: Specialising) -> None:
@@ -92,6 +101,7 @@ PASSES: list[Pass[Any]] = [
     # Again, since equal sizes show more that does nothing.
     Pass(Planning, "canonicalize", lambda s: canonicalize(s.graph)),
     Pass(Planning, "fuse", lambda s: fuse(s.graph, s.findings)),
+    Pass(Planning, "page", lambda s: page_attention(s.graph, s.findings)),
     Pass(
         Planning,
         "trim",

@@ -108,7 +108,10 @@ def unify(graph: fx.Graph, equal: Equalities) -> None:
                 is_alike = list(map(equal.value, left)) == list(map(equal.value, right))
                 for pair in zip(left, right, strict=True) if is_alike else [(a, b)]:
                     equal.join(*pair)
+    resolve_sizes(graph, equal)
 
+
+def resolve_sizes(graph: fx.Graph, equal: Equalities) -> None:
     def resolved(like: Spec) -> Spec:
         return replace(like, shape=tuple(map(equal.resolve, like.shape)))
 

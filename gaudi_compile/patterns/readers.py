@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx
 
 from gaudi_compile.ir import aten, is_op
+from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ops import gaudi
 
 _ATTENTIONS = (gaudi.attention, aten.scaled_dot_product_attention)
+_PAGED = (gaudi.read_pages, gaudi.paged_attention)
 _PRODUCTS = (aten.matmul, aten.bmm, aten.baddbmm, aten.einsum)
 _SOFTMAXES = (aten.softmax, aten._softmax, aten.special_softmax)
 _MOST_STEPS = 12  # between a cache and its attention, or between a product and its softmax
@@ -32,6 +34,16 @@ def is_read_by_attention(node: fx.Node) -> bool:
             if any(is_op(other, *_SOFTMAXES) for _, other in around):
                 return True
     return False
+
+
+def pools_of(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """The pools of a paged cache that the graph reads, each with the op that writes to it."""
+    writes = (n for n in graph.nodes if is_op(n, aten.index_copy, aten.index_copy_))
+    return {
+        operand(write): write
+        for write in writes
+        if any(is_op(user, *_PAGED) for user in (*write.users, *operand(write).users))
+    }
 
 
 def _nearby(

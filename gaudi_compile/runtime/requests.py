@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Sized:
+    """The bucket of a call whose caller has padded it."""
+
+    name: str
+    true: int
+    padded: int
+
+
+@dataclass(frozen=True)
 class Request:
     final_length: int = 0  # the most rows that a cache will need, if that is known
     hides_cache: bool = False  # no caller will see the cache's entries
@@ -23,6 +32,7 @@ class Request:
     take_call: (
         Callable[[PlanRunner, Sequence[object], Sequence[int]], list[object] | None] | None
     ) = None
+    sized: Sized | None = None
 
 
 FINDERS: list[Callable[[Target], Request | None]] = []

@@ -82,7 +82,7 @@ class Call:
     opened: list[OpenSlabs]
     key: tuple[int, ...]  # the rounded atoms
     owner: Owner | None
-    hides_cache: bool
+    request: requests.Request
     volume: Callable[[Sequence[int]], int]
     bucket: Bucket = field(init=False)
     recurrent: states.OpenStates | None = None
@@ -91,7 +91,9 @@ class Call:
 
     def take(self, bucket: Bucket) -> None:
         self.bucket = bucket
-        events.bucket_ran(bucket.name, self.volume(self.atoms), self.volume(self.key))
+        sized = self.request.sized
+        volumes = (sized.true, sized.padded) if sized else map(self.volume, (self.atoms, self.key))
+        events.bucket_ran(bucket.name, *volumes)
 
 
 def _with_offsets(call: Call) -> list[int]:
@@ -200,7 +202,7 @@ class PlanRunner:
         """Gives a tensor for each of the plan's output roles."""
         if call.recurrent:
             call.recurrent.copy_back()
-        hand_out = functools.partial(states.hand_out, self.launcher, call.hides_cache)
+        hand_out = functools.partial(states.hand_out, self.launcher, call.request.hides_cache)
         made = self.signature.outputs(computed, call.bucket.shapes, self._true(call), hand_out)
         return made + [view for slabs in call.opened for view in slabs.close()]
 
@@ -275,7 +277,7 @@ class PlanRunner:
         atoms = self._atoms(*values)
         key = self._bucketing.key(atoms, ladders, capacities)
         volume = self._bucketing.volume
-        return Call(tensors, known, values, atoms, opened, key, owner, request.hides_cache, volume)
+        return Call(tensors, known, values, atoms, opened, key, owner, request, volume)
 
     @property
     def resident_bytes(self) -> int:
@@ -328,7 +330,8 @@ class PlanRunner:
         with tracing.compiling():
             if key in self._buckets:  # another thread was first
                 return self._buckets[key]
-            name, peers = self._bucketing.name(call.key), self.setting.peers
+            sized, peers = call.request.sized, self.setting.peers
+            name = sized.name if sized else self._bucketing.name(call.key)
             if call.owner and call.owner.is_warm:
                 events.warn_once(
                     f"warm-up did not cover this call, so it waits for a compile ({name})"

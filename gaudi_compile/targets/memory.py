@@ -35,6 +35,16 @@ def room(device: torch.device) -> int:
     return int(max(free, 0) + psutil.swap_memory().free)
 
 
+def free(device: torch.device, card_share: float, host_share: float) -> float:
+    """That share of the bytes that are not in use. The emulator is held to both."""
+    on_host = host_share * room(torch.device("cpu"))
+    if device.type != "hpu":
+        return on_host
+    total = chip.total_memory() if _is_card(device) else chip.FIGURES[chip.name()].memory
+    on_card = card_share * (total - chip.used_memory()[0])
+    return on_card if _is_card(device) or fakes.are_in_use() else min(on_card, on_host)
+
+
 def check(count: int, device: torch.device, what: str, advice: str) -> None:
     """Raise unless ``count`` more bytes fit on ``device``."""
     if count > ALWAYS_FITS and not fakes.are_in_use() and count > (free := room(device)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,6 +55,8 @@ def warmup(
     batch_sizes: Sequence[int] = (1,),
     prompt_lengths: Sequence[int] = (128,),
     max_new_tokens: int = 128,
+    *,
+    serving: object = False,
     **generate_kwargs: Any,
 ) -> None:
     """Run ``model.generate`` on made-up prompts, so that real ones wait for no compile.
@@ -61,6 +64,9 @@ def warmup(
     A prompt length stands for every length in its bucket. ``generate_kwargs`` are the settings that
     real requests will have, such as ``do_sample``, ``top_p``, ``num_beams`` or
     ``cache_implementation``.
+
+    With ``serving``, True or a ``ContinuousBatchingConfig``, it is continuous batching that is
+    warmed up, for all traffic up to the largest of these sizes.
     """
     given = compiled_options(model)
     if given is None or not hasattr(model, "generate"):
@@ -72,9 +78,11 @@ def warmup(
     traffic.check_prompt(model.config, lengths[-1], "the longest of prompt_lengths")
     limit = traffic.positions(model.config)
     steps = min(max_new_tokens, limit - lengths[-1] + 1) if limit else max_new_tokens
+    if serving is not False:
+        return _for_serving(model, serving, batches[-1], lengths[-1] + steps, generate_kwargs)
     _check_memory(model, options, batches[-1], lengths[-1], steps, generate_kwargs)
     requests = requests_for(options, model.config, batches, lengths, max_new_tokens)
-    console = Console(stderr=True, markup=False, highlight=False, quiet=not is_first_rank())
+    console = _console()
     console.print(
         f"gaudi_compile: warming up batch sizes {list(batches)}, prompts in the buckets "
         f"{sorted(set(map(prompt_ladder(options), lengths)))} and {max_new_tokens} new tokens, "
@@ -95,6 +103,42 @@ def warmup(
             for is_stock in loops if rehearsal.request.new_tokens > 1 else (True,):
                 with _holding(rehearses_stock_loop, is_stock):
                     _run(model, rehearsal, is_stock)
+    _mark(model, is_warm=True)
+
+
+def _console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, quiet=not is_first_rank())
+
+
+def _for_serving(
+    model: Any, serving: object, requests: int, longest: int, settings: dict[str, Any]
+) -> None:
+    from transformers import ContinuousBatchingConfig
+
+    if serving is not True and not isinstance(serving, ContinuousBatchingConfig):
+        raise ConfigError(f"serving must be True or a ContinuousBatchingConfig, not {serving!r}")
+    batching: Any = ContinuousBatchingConfig() if serving is True else copy.copy(serving)
+    batching.max_requests_per_batch = batching.max_requests_per_batch or requests
+    generation = copy.deepcopy(settings.pop("generation_config", None) or model.generation_config)
+    if unknown := generation.update(**settings):
+        raise ConfigError(f"{min(unknown)} is not a setting of generation")
+    _mark(model, is_warm=False)
+    manager = model.init_continuous_batching(generation, batching)
+    if not hasattr(manager, "rehearsals"):
+        raise ConfigError("this version of transformers has no continuous batching to warm up")
+    console = _console()
+    with observers.paused(), torch.random.fork_rng(devices=[]):
+        rehearsals = manager.rehearsals(longest)
+        console.print(
+            f"gaudi_compile: warming up {batching.max_requests_per_batch} requests at once, of up "
+            f"to {longest} tokens, with {len(rehearsals)} programs"
+        )
+        shown = track(rehearsals, "warm-up", console=console, disable=not console.is_terminal)
+        for done, rehearse in enumerate(shown):
+            if not console.is_terminal and done % -(-len(rehearsals) // 10) == 0:
+                console.print(f"gaudi_compile: program {done + 1} of {len(rehearsals)} ...")
+            rehearse()
+    manager.destroy()
     _mark(model, is_warm=True)
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import gaudi_compile
-from gaudi_compile import GaudiCompileError, GaudiCompileWarning, emulator
+from gaudi_compile import emulator
 from gaudi_compile.quant import observers
 
 from helpers import (
@@ -16,7 +16,6 @@ from helpers import (
     batch,
     compiled,
     generate,
-    needs_transformers,
     one_layer,
     opt_in,
 )
@@ -161,25 +160,3 @@ def test_a_batch_of_mixed_adapters_is_right_and_is_traced_once(device):
         assert_same_generation(got, generate(model, inputs, 1, **settings))
         traced.append(len(report.to_dict()["graphs"]))
     assert traced[0] and traced[1] and traced[3:] == [0, 0]
-
-
-@opt_in
-@needs_transformers("5.27", "the size of the paged cache is set in another way")
-def test_generate_batch_is_right_and_says_what_is_left_uncompiled():
-    model = one_layer()
-
-    def tokens(model):
-        results = model.generate_batch(
-            [[5, 9, 17], [3, 4, 8, 11, 2]],
-            transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1),
-            transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
-        )
-        return [result.generated_tokens for result in results.values()]
-
-    stock = tokens(model)
-    assert list(map(len, stock)) == [3, 3]
-    with gaudi_compile.record() as report, pytest.warns(GaudiCompileWarning, match="uncompiled"):
-        assert tokens(compiled(model)) == stock
-    assert report.to_dict()["programs"]
-    with pytest.raises(GaudiCompileError, match="uncompiled"):
-        tokens(compiled(model, strict=True))

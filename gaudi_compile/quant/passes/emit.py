@@ -20,6 +20,7 @@ from gaudi_compile.ops import (
     Fp8Projections,
     KvAppend,
     Moe,
+    PagedAttention,
     Quantize,
     gaudi,
 )
@@ -102,6 +103,10 @@ class Emitter:
 
     def attention(self, node: fx.Node, scales: Sequence[float]) -> None:
         """``scales`` are those of q, k, v and the probabilities."""
+        if is_op(node, PagedAttention.op):  # its pools have their scales already
+            two = self._constant([scales[0], scales[3]], spec(node).device)
+            replace(PagedAttention.of(node), rounding=two, fp8_limit=self.limit).store(node)
+            return
         b, attention, values = Builder(node), Attention.of(node), list(scales)
         held = []
         for position, x in enumerate((attention.k, attention.v), 1):

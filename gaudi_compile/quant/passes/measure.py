@@ -36,6 +36,8 @@ def insert_observers(graph: fx.Graph, sites: Sites, with_outputs: bool) -> None:
         observe(node, name, "outputs", *[node][:with_outputs])
     for node, name in sites.caches.items():
         observe(node, name, "inputs", KvAppend.of(node).new)
+    for node, name in sites.pools.items():
+        observe(node, name, "inputs", operand(node, 3))
     for node, block in sites.attentions.items():
         a = Attention.of(node)
         peaks = AttentionPeaks(

@@ -9,7 +9,7 @@ from torch import fx
 
 from gaudi_compile.ir import aten, facts, is_op, origin, shape
 from gaudi_compile.ir.nodes import operand
-from gaudi_compile.ops import Attention, KvAppend, Moe
+from gaudi_compile.ops import Attention, KvAppend, Moe, PagedAttention
 from gaudi_compile.quant.passes.emit import Emitter
 from gaudi_compile.quant.passes.sites import (
     has_fp8_kernel,
@@ -75,7 +75,7 @@ def _attention(emit: Emitter, blocks: dict[str, Usage], report: GraphReport) -> 
             assert scale
             emit.cache(node, scale)
             seen[block] += 1
-    for node in Attention.find(emit.graph):
+    for node in [*Attention.find(emit.graph), *PagedAttention.find(emit.graph)]:
         if own := blocks.get(origin(node).module):
             known, decision = [scale for scale in own.attention if scale], has_fp8_kernel(node)
             if len(known) == 3 and decision:

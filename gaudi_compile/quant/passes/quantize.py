@@ -62,6 +62,8 @@ class Quantizer:
             if self._is_static("kv", node) and self._is_measured("kv", node, name):
                 config = self.config.for_module(name, ATTENTION_PARTS["k_cache"])
                 self._emit.cache(node, *self._static([self._amax(name)], config))
+        for node, name in sites.pools.items():  # quant/pool_scales.py has decided; this says why
+            _ = self._is_static("kv", node) and self._is_measured("kv", node, name)
         for node, block in sites.attentions.items():
             if self._is_static("attention", node) and self._is_measured("attention", node, block):
                 name = part_name(block, FUSED_ATTENTION)

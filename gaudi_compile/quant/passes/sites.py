@@ -15,7 +15,8 @@ from gaudi_compile.ir.nodes import (
     operand,
     refusal,
 )
-from gaudi_compile.ops import Attention, Moe, gaudi
+from gaudi_compile.ops import Attention, Moe, PagedAttention, gaudi
+from gaudi_compile.patterns.readers import pools_of
 from gaudi_compile.quant.four_bit import FourBitTensor
 from gaudi_compile.quant.roles import WeightCopy
 from gaudi_compile.quant.selection import Decision, Selector, part_name
@@ -35,6 +36,7 @@ class Sites:
     attentions: dict[fx.Node, str] = field(default_factory=dict)  # named by their block
     caches: dict[fx.Node, str] = field(default_factory=dict)
     experts: dict[fx.Node, str] = field(default_factory=dict)
+    pools: dict[fx.Node, str] = field(default_factory=dict)  # the writes to a paged cache
 
     def weights(self) -> dict[str, list[int]]:
         """For each name, the inputs that are its weights."""
@@ -81,7 +83,7 @@ def keep_high_precision(report: GraphReport, kind: str, node: fx.Node, reason: s
 def find_sites(
     graph: fx.Graph, args: Sequence[object], selector: Selector, report: GraphReport
 ) -> Sites:
-    sites, caches_seen = Sites(), Counter[str]()
+    sites, caches_seen, to_pools = Sites(), Counter[str](), set(pools_of(graph).values())
     selector.expect(origin(node).module for node in graph.nodes)
 
     def consider(
@@ -100,13 +102,14 @@ def find_sites(
             consider(
                 "linear", sites.linears, node, name, *tests, _are_stored(args, operand(node, 1))
             )
-        elif is_op(node, gaudi.attention):
+        elif is_op(node, gaudi.attention, gaudi.paged_attention):
             tests = selector.attention(name), has_fp8_kernel(node)
             consider("attention", sites.attentions, node, name, *tests)
-        elif is_op(node, gaudi.kv_append):
+        elif is_op(node, gaudi.kv_append) or node in to_pools:
             part = ("k_cache", "v_cache")[caches_seen[name] % 2]  # keys are appended first
             caches_seen[name] += 1
-            consider("kv", sites.caches, node, part_name(name, part), selector.part(name, part))
+            found = sites.pools if node in to_pools else sites.caches
+            consider("kv", found, node, part_name(name, part), selector.part(name, part))
         elif is_op(node, gaudi.moe):
             tests = selector.experts(name, kind), _are_stored(args, *_expert_weights(node))
             consider("moe", sites.experts, node, name, *tests)
@@ -148,11 +151,13 @@ _ROUTER_DEPTH = 6
 
 
 def has_fp8_kernel(node: fx.Node) -> Decision:
-    attention = Attention.of(node)
+    attention = (PagedAttention if is_op(node, PagedAttention.op) else Attention).of(node)
     if attention.softcap is not None:
         return Decision("It has a soft cap, which Gaudi's fp8 attention lacks.")
     if attention.k is attention.v:
         return Decision(
             "It reads a latent cache through absorbed projections, with no measured range."
         )
+    if isinstance(attention, PagedAttention) and not (attention.k_scale and attention.v_scale):
+        return Decision("It reads a paged cache that is not in fp8.")
     return Decision()

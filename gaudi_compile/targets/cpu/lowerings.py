@@ -16,10 +16,12 @@ from gaudi_compile.ops import (
     Fp8Projections,
     Moe,
     PackedMoe,
+    PagedAttention,
     Projections,
     Rope,
     ShortConv,
 )
+from gaudi_compile.ops.fp8_casts import rounded
 from gaudi_compile.ops.moe import gathers_experts
 from gaudi_compile.passes.lower import Lowerings
 from gaudi_compile.targets.plain import PLAIN_LOWERINGS
@@ -68,6 +70,18 @@ def _attention(call: Attention[Tensor]) -> Tensor | None:
     if not _served(call.q, bias) or not call.k.numel() or has_own_sinks:
         return None
     return torch.ops.gaudi_cpu.attention(*call.arguments, **call.keywords)
+
+
+def _paged_attention(call: PagedAttention[Tensor]) -> Tensor | None:
+    """The attention weights stay in float32, even where a card would round them to fp8."""
+    if not _served(call.q, call.sinks):
+        return None
+    q = call.q
+    if call.rounding is not None:
+        q = rounded(q, call.rounding[0], call.fp8_limit) * call.rounding[0]
+    q = q if call.k_scale is None else q.float() * call.k_scale
+    result = torch.ops.gaudi_cpu.paged_attention(q, *call.arguments[1:], call.q2, call.k2)
+    return (result if call.v_scale is None else result * call.v_scale).to(call.q.dtype)
 
 
 def _serves_experts(call: Moe[Tensor]) -> bool:
@@ -128,6 +142,7 @@ LOWERINGS: Lowerings = {
     Projections.op: Projections.taking(_projections),
     Fp8Projections.op: Fp8Projections.taking(_fp8_projections),
     Attention.op: Attention.taking(_attention),
+    PagedAttention.op: PagedAttention.taking(_paged_attention),
     Rope.op: Rope.taking(_rope),
     ShortConv.op: ShortConv.taking(_short_conv),
     Moe.op: Moe.taking(_moe),

@@ -23,6 +23,7 @@ from gaudi_compile.ops import (
     Fp8Projections,
     Moe,
     PackedMoe,
+    PagedAttention,
     Quantize,
     RmsNorm,
     Rope,
@@ -53,6 +54,7 @@ from gaudi_compile.targets.hpu import (
     four_bit,
     fp8,
     moe,
+    paged,
     self_check,
     shapes,
     shared_faults,
@@ -135,6 +137,7 @@ class HpuTarget:
     def lowerings(self) -> Lowerings:
         return {
             Attention.op: Attention.taking(functools.partial(attention.lower, self.softmax_mode)),
+            PagedAttention.op: PagedAttention.taking(paged.lower),
             Moe.op: Moe.taking(moe.lower),
             Fp8Moe.op: Fp8Moe.taking(moe.lower),
             PackedMoe.op: PackedMoe.taking(moe.lower),
@@ -222,7 +225,9 @@ class HpuTarget:
 
         return self._remembered(region.text, check)
 
-    def choose_kernel(self, node: fx.Node) -> KernelChoice:
+    def choose_kernel(self, node: fx.Node) -> KernelChoice | None:
+        if node.target is PagedAttention.op:  # matmuls over the blocks are how Intel does it too
+            return None
         form = form_of(node)
         if form is None:
             return KernelChoice(None, coverage.why_no_kernel(node))

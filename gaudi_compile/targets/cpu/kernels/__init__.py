@@ -1,4 +1,4 @@
-"""C++ kernels for the CPU target: ``torch.ops.gaudi_cpu.linear``, ``attention`` and ``moe``.
+"""C++ kernels for the CPU target: ``torch.ops.gaudi_cpu.*``.
 
 The ops exist once :func:`load` has returned. Each is described at the top of its ``.cpp`` file.
 """
@@ -34,6 +34,7 @@ def load() -> str:
             raise BuildError(f"cannot load {path} ({cause}); delete it to rebuild") from error
         torch.library.register_fake("gaudi_cpu::linear", _fake_linear)
         torch.library.register_fake("gaudi_cpu::attention", _fake_attention)
+        torch.library.register_fake("gaudi_cpu::paged_attention", _fake_attention)
         torch.library.register_fake("gaudi_cpu::moe", _fake_moe)
         _loaded = path.stem.rpartition("-")[0]
         return _loaded

@@ -1,0 +1,107 @@
+"""What ``serve`` changes in transformers' server: how it loads a model, and its errors."""
+
+from __future__ import annotations
+
+import functools
+import socket
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from transformers.cli.serve import Serve
+from transformers.cli.serving import server as routes
+from transformers.cli.serving.model_manager import ModelLoader
+
+import gaudi_compile
+from gaudi_compile.cli import flags, loading, terminal
+from gaudi_compile.cli.choose_machine import choose_machine
+from gaudi_compile.compat.patching import replaced
+from gaudi_compile.errors import ConfigError
+from gaudi_compile.options import Options
+
+if TYPE_CHECKING:
+    from transformers import ContinuousBatchingConfig
+
+_TOP_K = 50  # that of `generate`
+# What the server's own process raises as it reads a body of the wrong shape. It runs no model.
+_MALFORMED = (LookupError, TypeError, AttributeError, OverflowError, jinja2.TemplateError)
+_REFUSED = "Continuous batching failed for the request"
+
+
+@dataclass
+class Loader(ModelLoader):  # type: ignore[misc]
+    """The server sends it to a process of the model's own, and only that one takes the card."""
+
+    name: str
+    how: flags.Loading
+    options: dict[str, Any]
+    target: str | None
+    warms_up: ContinuousBatchingConfig | None
+
+    def load_processor(self, model_id: str) -> Any:
+        return loading.load_tokenizer(self.name, self.how)
+
+    def load_config(self, model_id: str) -> tuple[Any, Any]:
+        from transformers import GenerationConfig
+
+        config = loading.load_config(self.name, self.how)
+        try:
+            settings = GenerationConfig.from_pretrained(self.name, **loading.hub_settings(self.how))
+        except OSError:
+            settings = GenerationConfig.from_model_config(config)
+        return config, settings
+
+    def load_model_and_processor(self, model_id: str, on_progress: object = None) -> Any:
+        warnings.showwarning = lambda message, *_: terminal.notice(message)
+        device = choose_machine(self.target).device
+        quant_config = Options.parse(self.options).quant_config
+        model = loading.load_model(self.name, self.how, device, quant_config)
+        settings = model.generation_config
+        if settings.do_sample and not settings.top_k:  # the server is greedy only by a top_k of 1
+            settings.top_k = _TOP_K if settings.top_k is None else model.config.vocab_size
+        compiled = gaudi_compile.compile(model, **self.options)
+        if batching := self.warms_up:
+            sizes = [batching.max_requests_per_batch], [self.options["max_length"] - 1 or 1], 1
+            gaudi_compile.warmup(compiled, *sizes, serving=batching)
+        return compiled, self.load_processor(model_id)
+
+
+def _refuse(request: Request, error: Exception) -> JSONResponse:
+    what = f"it lacks {error}" if isinstance(error, KeyError) else error
+    return JSONResponse({"detail": f"The request is malformed: {what}"}, 400)
+
+
+def _fail(request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, 400 if str(error).startswith(_REFUSED) else 500)
+
+
+def run(
+    loader: Loader, batching: ContinuousBatchingConfig, longest: int, bound: socket.socket
+) -> None:
+    """``Serve`` builds its loader and its app itself, and has no argument for either."""
+    host, port = bound.getsockname()[:2]
+    build = routes.build_server
+
+    @functools.wraps(build)
+    def with_clear_errors(*args: Any, **kwargs: Any) -> FastAPI:
+        app = build(*args, **kwargs)
+        for kind in _MALFORMED:
+            app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(RuntimeError, _fail)
+        address = f"[{host}]" if ":" in host else host
+        terminal.notice(f"serving {loader.name} at http://{address}:{port}/v1")
+        return app
+
+    class Compiled(Serve):  # type: ignore[misc]
+        def run(self) -> None:
+            self.loader, self.generation_state.cb_config = loader, batching
+            super().run(bound)
+
+    try:
+        with replaced(routes, "build_server", with_clear_errors):
+            Compiled(loader.name, continuous_batching=True, max_model_len=longest)
+    except RuntimeError as error:  # that of the model's process, as text
+        raise ConfigError(str(error).removeprefix("ConfigError: ")) from error

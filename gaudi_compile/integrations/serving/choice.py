@@ -1,0 +1,76 @@
+"""From a step's logits to its tokens, by transformers' own processors, in a program of its own.
+
+So other sampling settings never trace or compile the model again.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaudi_compile.compat.tensors import with_varying_rows
+from gaudi_compile.integrations.serving.engine import Computed
+from gaudi_compile.targets import Target
+from gaudi_compile.targets.driver import Driver
+
+_INPUTS = ("temperature", "top_p", "min_p")  # whose values are not compiled in
+
+
+def _choose(
+    processors: Any,
+    driver: Driver,
+    logits: Tensor,
+    given: Tensor,
+    noise: Tensor | None,
+    with_logprobs: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """``given`` has each row's last token, and then its own settings."""
+    scores = processors(given[:, 0], logits.float(), given[:, 1:].T)
+    ranked = scores if noise is None else scores.softmax(-1) / driver.as_exponential(noise)
+    tokens = ranked.argmax(-1)
+    return tokens, scores.log_softmax(-1).gather(1, tokens[:, None])[
+        :, 0
+    ] if with_logprobs else None
+
+
+class Choice:
+    def __init__(
+        self,
+        processors: Any,
+        samples: bool,
+        with_logprobs: bool,
+        target: Target,
+        compile_: Callable[[Callable[..., Any]], Callable[..., Any]],
+    ) -> None:
+        self._stock, self._samples, self._with_logprobs = processors, samples, with_logprobs
+        self._device, self._driver, self._choose = target.device, target.driver(), compile_(_choose)
+        self._traced = copy.copy(processors)
+        self._traced.logits_processor = list(map(self._with_inputs, processors.logits_processor))
+
+    def _with_inputs(self, processor: object) -> object:
+        twin = copy.copy(processor)
+        for name in vars(twin).keys() & _INPUTS:
+            value = torch.tensor(vars(twin)[name], dtype=torch.float32)
+            vars(twin)[name] = value.to(self._device)
+        return twin
+
+    def __call__(self, computed: Computed, states: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+        """Tokens and their log-probabilities. ``states`` are the scheduler's, for the runs."""
+        if not (self._samples or self._with_logprobs or self._stock.do_processing):
+            return computed.greedy, None
+        logits, noise = with_varying_rows(computed.logits), None
+        given = torch.zeros(1 + self._stock.tensors_required, len(logits), dtype=torch.int32)
+        given[0, : len(computed.runs)] = torch.tensor([run.ids[-1] for run in computed.runs])
+        self._stock.fill_defaults(given[1:])
+        self._stock.prepare_tensor_args(states, given[1:])
+        if self._samples:
+            noise = with_varying_rows(torch.empty_like(logits, dtype=torch.float32))
+            self._driver.draw(noise)
+        by_row = with_varying_rows(
+            given.T.clone(memory_format=torch.contiguous_format).to(self._device)
+        )
+        return self._choose(self._traced, self._driver, logits, by_row, noise, self._with_logprobs)
