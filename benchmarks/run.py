@@ -21,6 +21,7 @@ import machine
 import packing
 import render
 import scaling
+import serving
 import throughput
 from measure import Case, Result, Settings, in_new_process
 
@@ -36,6 +37,7 @@ CASES: dict[str, Case] = {
         costs,
         fp8,
         packing,
+        serving,
         cpu_kernels,
         endurance,
     )

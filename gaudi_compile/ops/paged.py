@@ -89,7 +89,7 @@ class PagedAttention(FusedOp[T]):
     ``sinks`` is ``[H]``. A row that has no block gives zeros. The products of ``q2`` with the
     pool ``k2`` are added to those of ``q`` and ``k``, as latent attention needs.
 
-    A pool in fp8 has a scale. ``rounding`` has two more, with which the queries and the attention
+    A pool in fp8 has a scale. ``rounding_scales`` has two more, with which the queries and the attention
     weights are then cast to fp8 too.
     """
 
@@ -107,7 +107,7 @@ class PagedAttention(FusedOp[T]):
     v_scale: T | None = field(default=None, kw_only=True)
     q2: T | None = field(default=None, kw_only=True)
     k2: T | None = field(default=None, kw_only=True)
-    rounding: T | None = field(default=None, kw_only=True)
+    rounding_scales: T | None = field(default=None, kw_only=True)
     fp8_limit: float = field(default=0.0, kw_only=True)
 
     def body(self: PagedAttention[Tensor]) -> Tensor:
@@ -130,16 +130,16 @@ class PagedAttention(FusedOp[T]):
             PagedAttention(q, latent, latent, *listed, None, None, **second),
             PagedAttention(q, *in_fp8, k_scale=of_k, v_scale=of_v),
             PagedAttention(
-                q, *in_fp8, k_scale=of_k, v_scale=of_v, rounding=two, fp8_limit=FP8_LIMIT
+                q, *in_fp8, k_scale=of_k, v_scale=of_v, rounding_scales=two, fp8_limit=FP8_LIMIT
             ),
         ]
 
 
 def plain_product(call: PagedAttention[Tensor], x: Tensor, pages: Tensor, of_keys: bool) -> Tensor:
     dtype, other = call.q.dtype, pages.mT if of_keys else pages
-    if call.rounding is None:
+    if call.rounding_scales is None:
         return x.to(dtype) @ other.to(dtype)
-    scale = call.rounding[0 if of_keys else 1]
+    scale = call.rounding_scales[0 if of_keys else 1]
     return ((rounded(x, scale, call.fp8_limit) @ other.float()) * scale).to(dtype)
 
 

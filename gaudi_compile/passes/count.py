@@ -24,7 +24,7 @@ def count_rewrites(graph: fx.Graph, groups: Sequence[CacheGroup]) -> dict[str, i
     counts = Counter(name for node in graph.nodes for name in rewrites_of(node))
     for slab in (slab for group in groups for slab in group.slabs):
         counts.update(kv_append=1, fp8_kv=int(slab.like.dtype.itemsize == 1))
-    for pool in pools_of(graph) if counts["attention"] else ():
+    for pool in pools_of(graph):
         counts.update(kv_append=1, fp8_kv=int(spec(pool).dtype.itemsize == 1))
     return {name: counts[name] for name in _ORDER if counts[name]}
 
@@ -34,7 +34,7 @@ def rewrites_of(node: fx.Node) -> list[str]:
     if is_op(node, gaudi.attention):
         return ["attention"] + ["fp8_attention"] * (Attention.of(node).fp8_scales is not None)
     if is_op(node, gaudi.paged_attention):
-        is_rounded = PagedAttention.of(node).rounding is not None
+        is_rounded = PagedAttention.of(node).rounding_scales is not None
         return ["attention", "paged_attention"] + ["fp8_attention"] * is_rounded
     if is_op(node, gaudi.fp8_projections):
         return ["fp8_linear"] * len(specs(node))

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from fp8.conftest import write_fp8_checkpoint  # noqa: F401
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
@@ -373,3 +374,20 @@ def test_a_kernel_that_fails_on_one_card_is_given_up_on_all(monkeypatch):
     with fault, torch.no_grad(), pytest.warns(GaudiCompileWarning, match="sdpa_recomp_fwd"):
         ours = gaudi_compile.compile(attend)(q.to("hpu"))
     assert_close(ours.cpu(), attend(q))
+
+
+@opt_in
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_continuous_batching_gives_the_tokens_of_one_process(family, folder, device):
+    whole, sharded = both(family, folder)
+    prompts, settings = [[5, 9, 17], [3], list(range(1, 20))], {"max_new_tokens": 5}
+    stock = [whole.generate(torch.tensor([p]), **settings)[0, len(p) :].tolist() for p in prompts]
+    with gaudi_compile.record() as report:
+        results = compiled(sharded).generate_batch(
+            prompts,
+            transformers.GenerationConfig(**settings, do_sample=False, eos_token_id=-1),
+            transformers.ContinuousBatchingConfig(page_size=4, max_batch_tokens=16),
+        )
+    assert [result.generated_tokens for result in results.values()] == stock
+    assert any(graph["rewrites"].get("paged_attention") for graph in report.to_dict()["graphs"])
+    assert not any(graph["refusals"] for graph in report.to_dict()["graphs"])

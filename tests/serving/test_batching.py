@@ -80,7 +80,7 @@ def test_each_request_gets_its_own_tokens(family, device):
     """Prompts are chunked, wait for a place, and end below and past the window."""
     model = zoo.tiny(family).to(device)
     report, counts = check(model, prompts(1, 5, 17, 40, 3, 9), 12, max_requests_per_batch=4)
-    assert len(report["graphs"]) <= 3 and not any(g["graph_break"] for g in report["graphs"])
+    assert len(report["graphs"]) == 2 and not any(g["graph_break"] for g in report["graphs"])
     assert_all_fused(of_the_model(report), attention=2, kv_append=4)
     paged = [
         graph["rewrites"].get("paged_attention", 0) for graph in of_the_model(report)["graphs"]

@@ -38,7 +38,7 @@ def test_the_cpu_kernel_agrees_with_the_body(dtype):
     kernels.load()
     for call in [*PagedAttention.examples(Numbers(dtype)), *wide_examples(Numbers(dtype))]:
         ours = LOWERINGS[call.op](*call.arguments, **call.keywords)
-        is_exact = dtype == torch.float32 and call.rounding is None
+        is_exact = dtype == torch.float32 and call.rounding_scales is None
         torch.testing.assert_close(ours, call.body(), atol=1e-5 if is_exact else 0.1, rtol=0)
 
 

@@ -17,7 +17,7 @@ from gaudi_compile.integrations.serving.places import Places
 
 
 class _FreeBlocks:
-    """Stands in for ``CachePool``. Each kind of layer has its blocks already, so no sector is free."""
+    """Stands in for ``CachePool``. Each kind of layer has all its blocks, so no sector is free."""
 
     num_free_sectors = 0
 

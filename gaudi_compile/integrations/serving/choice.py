@@ -6,7 +6,9 @@ So other sampling settings never trace or compile the model again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -37,6 +39,12 @@ def _choose(
     ] if with_logprobs else None
 
 
+@functools.cache
+def _chooser(vocabulary: int) -> FunctionType:
+    """Dynamo keeps graphs by code object, and another model's size would count as a retrace."""
+    return FunctionType(_choose.__code__.replace(co_name=f"choose_from_{vocabulary}"), globals())
+
+
 class Choice:
     def __init__(
         self,
@@ -44,10 +52,12 @@ class Choice:
         samples: bool,
         with_logprobs: bool,
         target: Target,
-        compile_: Callable[[Callable[..., Any]], Callable[..., Any]],
+        options: Mapping[str, object] | None,
     ) -> None:
         self._stock, self._samples, self._with_logprobs = processors, samples, with_logprobs
-        self._device, self._driver, self._choose = target.device, target.driver(), compile_(_choose)
+        self._device, self._driver = target.device, target.driver()
+        self._options = {**(options or {}), "quant_config": {"mode": "NONE"}}
+        self._compiled: Callable[..., tuple[Tensor, Tensor | None]] | None = None
         self._traced = copy.copy(processors)
         self._traced.logits_processor = list(map(self._with_inputs, processors.logits_processor))
 
@@ -73,4 +83,9 @@ class Choice:
         by_row = with_varying_rows(
             given.T.clone(memory_format=torch.contiguous_format).to(self._device)
         )
-        return self._choose(self._traced, self._driver, logits, by_row, noise, self._with_logprobs)
+        if self._compiled is None:
+            own = _chooser(logits.shape[1])
+            self._compiled = torch.compile(own, backend="gaudi", options=self._options)
+        return self._compiled(
+            self._traced, self._driver, logits, by_row, noise, self._with_logprobs
+        )

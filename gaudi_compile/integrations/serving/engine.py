@@ -1,4 +1,4 @@
-"""Runs the requests of one step: their prompts in a few prefills, and all the others in one decode."""
+"""Runs a step's requests: their prompts in a few prefills, and all the others in one decode."""
 
 from __future__ import annotations
 
@@ -54,8 +54,6 @@ class Computed:
 
 
 class Engine:
-    """``without_fp8`` compiles a function that has no part of the model."""
-
     def __init__(
         self,
         model: CompiledModel,
@@ -63,10 +61,9 @@ class Engine:
         pools: Pools,
         ladders: Ladders,
         device: torch.device,
-        without_fp8: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         self._model, self._path, self.pools, self.ladders = model, path, pools, ladders
-        self._device, self._move = device, without_fp8(traced.move)
+        self._device = device
         self.places = [Places(capacity) for capacity in ladders.capacities]
         config = ladders.options.quant_config
         # A prefill's padding repeats a real token, so it adds nothing to what is measured.
@@ -88,7 +85,7 @@ class Engine:
         return np.array([blocks_for(slots, self.pools.page) for slots in self._held(length)])
 
     def _pack(self, waiting: deque[Run]) -> tuple[list[Run], int, int]:
-        """Takes the next prefill's runs. Gives them, and its buckets of tokens and cached blocks."""
+        """Takes the next prefill's runs. Gives them, with its buckets of tokens and blocks."""
         ladders, taken = self.ladders, list[Run]()
         wanted = room = ladders.next_tokens(sum(len(run.ids) for run in waiting))
         ends, cached, bucket = ladders.logits(ladders.tokens(wanted)), self._counts(0), 0
@@ -149,9 +146,15 @@ class Engine:
 
     def _prefill(self, runs: list[Run], tokens: int, bucket: int) -> Computed:
         page, pasts, tables = self.pools.page, np.array([run.past for run in runs]), []
+        lengths = np.array([len(run.ids) for run in runs])
         for kind, size in enumerate(self.ladders.cached_by_kind(bucket)):
             places, owners, first = self._listed(runs, kind, pasts.tolist())
             window, last = self.ladders.windows[kind] or NEVER, pasts[owners, None] - 1
+            # A run that laps its window's ring overwrites keys that it needs, so they are set aside.
+            is_lapped = (pasts + lengths > window)[owners]
+            aside = self.places[kind].spare + 1 + np.arange(is_lapped.sum())
+            self.copy(kind, np.stack([places[is_lapped], aside], 1))
+            places[is_lapped] = aside
             slots = first[:, None] + np.arange(page)
             table = np.full((size, FILLED + page), NEVER)
             table[:, BLOCK], table[:, OWNER] = self.places[kind].spare, NOBODY
@@ -162,7 +165,7 @@ class Engine:
             is_filled = (slots <= last) & (slots < window)
             real[:, FILLED:] = np.where(is_filled, last - (last - slots) % window, NEVER)
             tables.append(self._sent(table))
-        ends = np.cumsum([len(run.ids) for run in runs]) - 1
+        ends = np.cumsum(lengths) - 1
         ending = [at for at, run in enumerate(runs) if run.number is not None]
         kept = np.zeros(self.ladders.logits(tokens), np.int64)
         kept[: len(ending)] = ends[ending]
@@ -202,15 +205,16 @@ class Engine:
 
     def copy(self, kind: int, moves: Integers) -> None:
         """From each place of the first column to that of the second."""
-        pairs = (pair for own, *pair in self.pools.layers.values() if own == kind)
-        pools = [pool.slots for pair in pairs for pool in pair]
+        page = self.pools.page
+        pools = [pool for own, *pair in self.pools.layers.values() if own == kind for pool in pair]
         for start in range(0, len(moves), MOVES[-1]):
             some = moves[start : start + MOVES[-1]]
             table = np.full((next(n for n in MOVES if n >= len(some)), 2), self.places[kind].spare)
             table[: len(some)] = some
-            sized = Sized(f"copy: blocks {len(table)}", len(some), len(table))
-            with requests.stating(Request(sized=sized)):
-                self._move(pools, self.pools.page, self._sent(table))
+            slots = ((column[:, None] * page + np.arange(page)).ravel() for column in table.T)
+            sources, targets = map(self._sent, slots)
+            for pool in pools:
+                pool.copy(sources, targets)
 
     def _sent(self, table: Integers) -> Tensor:
         return with_varying_rows(torch.from_numpy(table).to(self._device))
@@ -222,7 +226,7 @@ class Engine:
             return self._model.run(step, self._model.root, self._path, self.pools, *given)
 
     def rehearsals(
-        self, most_requests: int, longest: int, most_tokens: int, may_share: bool, forks: bool
+        self, most_requests: int, longest: int, most_tokens: int, may_share: bool
     ) -> Iterator[Callable[[], Computed | None]]:
         """A call for each program that such traffic can need. They write only to spare blocks."""
         ladders, runs = self.ladders, [Run(0, [0], 0, [])]
@@ -241,6 +245,6 @@ class Engine:
                 for bucket in rungs(ladder, least, most):
                     yield functools.partial(self._decode_in, runs, rows, bucket, in_order)
             least = rows + 1
-        for kind, places in enumerate(self.places if ladders.is_card or forks else ()):
+        for kind, places in enumerate(self.places if ladders.is_card else ()):
             for count in MOVES:
                 yield functools.partial(self.copy, kind, np.full((count, 2), places.spare))

@@ -35,6 +35,14 @@ def rungs(ladder: Callable[[int], int], low: int, high: int) -> Iterator[int]:
         low += 1
 
 
+def cached_blocks(count: int, page: int) -> int:
+    """The bucket of the blocks that a prefill reads."""
+    small = [max(blocks_for(tokens, page), LEAST) for tokens in _CACHED_TOKENS]
+    if count <= small[-1]:
+        return small[bisect.bisect_left(small, count)]
+    return round_up(count, max(power_below(count - 1) // 2, 1))
+
+
 @dataclass(frozen=True)
 class Ladders:
     """On a card, padded blocks are read, and rows and short prompts cost little beside the weights.
@@ -77,11 +85,7 @@ class Ladders:
         return max(tokens // 32, 4)
 
     def cached(self, blocks: int) -> int:
-        """Of the blocks that a prefill reads."""
-        small = [max(blocks_for(tokens, self.page), LEAST) for tokens in _CACHED_TOKENS]
-        if blocks <= small[-1]:
-            return small[bisect.bisect_left(small, blocks)]
-        return round_up(blocks, max(power_below(blocks - 1) // 2, 1))
+        return cached_blocks(blocks, self.page)
 
     def cached_by_kind(self, bucket: int) -> list[int]:
         """A sliding layer has no more to read than its window."""

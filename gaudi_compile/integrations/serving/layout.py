@@ -14,18 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from gaudi_compile.compat import fakes
-from gaudi_compile.compat.distributed import local
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.errors import ConfigError
-from gaudi_compile.integrations.serving.ladders import LEAST, blocks_for
+from gaudi_compile.integrations.serving.ladders import LEAST, blocks_for, cached_blocks
 from gaudi_compile.integrations.serving.traced import Pool, Pools
 from gaudi_compile.ir import Spec
 from gaudi_compile.ops.fp8_casts import FP8
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.pool_scales import pool_scales
 from gaudi_compile.quant.scales import FP8_MAX, fp8_max
-from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.targets import memory
 
 SLACK = 1.25  # the scheduler takes no new request once 85% of the blocks are in use
@@ -55,8 +53,14 @@ class Layout:
         entries = (e for own, *pair in self.layers.values() if kind in (own, None) for e in pair)
         return sum(math.prod(entry.like.shape) * entry.dtype.itemsize for entry in entries)
 
+    def _with_spares(self, capacities: Sequence[int], page: int) -> list[int]:
+        """One block takes the padding, and a prefill sets a window's blocks aside in the others."""
+        spares = (w and cached_blocks(blocks_for(w, page), page) for w in self.windows.values())
+        return [n + 1 + min(more or 0, n) for n, more in zip(capacities, spares, strict=True)]
+
     def bytes(self, capacities: Sequence[int], page: int) -> int:
-        return sum((n + 1) * page * self.token_bytes(kind) for kind, n in enumerate(capacities))
+        blocks = enumerate(self._with_spares(capacities, page))
+        return sum(count * page * self.token_bytes(kind) for kind, count in blocks)
 
     def capacities(self, blocks: int, page: int, requests: int) -> list[int]:
         """Beside so many blocks of full attention, sliding layers need only their windows."""
@@ -79,14 +83,15 @@ class Layout:
         memory.check(self.bytes(capacities, page), self.device, what, advice)
 
         def pool(entry: Entry, blocks: int) -> Pool:
-            slots = _zeros(((blocks + 1) * page, *entry.like.shape), entry.dtype, self.device)
+            slots = _zeros((blocks * page, *entry.like.shape), entry.dtype, self.device)
             scale = (
                 None if entry.scale is None else slots.new_tensor(entry.scale, dtype=torch.float32)
             )
             return Pool(with_varying_rows(slots), scale, self.limit)
 
+        blocks = self._with_spares(capacities, page)
         layers = {
-            index: (kind, pool(keys, capacities[kind]), pool(values, capacities[kind]))
+            index: (kind, pool(keys, blocks[kind]), pool(values, blocks[kind]))
             for index, (kind, keys, values) in self.layers.items()
         }
         return Pools(page, self.dtype, dict(self.windows), layers)
@@ -98,17 +103,6 @@ def _zeros(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
         return torch.zeros(sizes, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(sizes) * dtype.itemsize, mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=dtype).view(sizes).detach()
-
-
-def weight_bytes(model: nn.Module) -> int:
-    held = (local(weight) for weight in model.parameters())
-    parts = (
-        [getattr(x, name) for name in x.__tensor_flatten__()[0]]
-        if isinstance(x, PackedTensor)
-        else [x]
-        for x in held
-    )
-    return sum(part.numel() * part.dtype.itemsize for each in parts for part in each)
 
 
 class _Recorder:

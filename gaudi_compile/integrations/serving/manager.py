@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType, SimpleNamespace
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from transformers.generation.continuous_batching.continuous_api import Continuou
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
 from gaudi_compile.compat.compiled_options import compiled_model, options_of
+from gaudi_compile.compat.distributed import local
 from gaudi_compile.compat.module_calls import Scope
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
@@ -24,11 +24,12 @@ from gaudi_compile.integrations.serving.blocks import Blocks
 from gaudi_compile.integrations.serving.choice import Choice
 from gaudi_compile.integrations.serving.engine import Engine, Run
 from gaudi_compile.integrations.serving.ladders import LEAST, Ladders
-from gaudi_compile.integrations.serving.layout import find_layout, weight_bytes
+from gaudi_compile.integrations.serving.layout import find_layout
 from gaudi_compile.integrations.serving.processor import PagedProcessor
 from gaudi_compile.integrations.serving.traced import Pools
 from gaudi_compile.options import Options
 from gaudi_compile.quant import observers
+from gaudi_compile.quant.wrapper import bytes_held
 from gaudi_compile.report.events import warn_once
 from gaudi_compile.targets import target_for
 
@@ -44,7 +45,6 @@ _SWITCHED_OFF = {
     "varlen_compile_config": None, "decode_compile_config": None, "max_blocks_per_request": 0,
     "cpu_offload_space": 0.0, "q_padding_interval_size": 0, "kv_padding_interval_size": 0,
 }  # fmt: skip
-_copies = itertools.count()
 _BY_LONGEST_ROW = ("dynamic", "longrope")  # rotary scalings
 
 
@@ -60,13 +60,6 @@ def layers_by_kind(config: Any) -> dict[str, list[int]]:
             f"{what}: transformers' scheduler takes only layers of full or sliding attention "
             f"({error}); use generate"
         ) from None
-
-
-@functools.cache
-def _own_copy(function: FunctionType, sizes: Hashable) -> FunctionType:
-    """Dynamo keeps graphs by code object, and another model's sizes would count as a retrace."""
-    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
-    return FunctionType(code, function.__globals__)
 
 
 class PagedManager(ContinuousBatchingManager):  # type: ignore[misc]
@@ -100,8 +93,8 @@ class PagedManager(ContinuousBatchingManager):  # type: ignore[misc]
         rope = getattr(text, "rope_parameters", None)
         if rope and rope.get("rope_type") in _BY_LONGEST_ROW:
             warn_once(
-                f"{rope['rope_type']} rotary scaling goes by the longest request of a step, so once "
-                "that passes the trained length, the others differ from generate"
+                f"{rope['rope_type']} rotary scaling goes by the longest request of a step, so "
+                "once that passes the trained length, the others differ from generate"
             )
         self._limit = options.max_length or (None if rope else traffic.positions(model.config))
         hints = workload_hints
@@ -112,19 +105,14 @@ class PagedManager(ContinuousBatchingManager):  # type: ignore[misc]
     def switch_to_cb_friendly_attn(self, model: Any, auto_switch_to_flash: bool = True) -> None:
         """The model keeps its own attention, and so its soft cap, which the paged one drops."""
 
-    def _without_fp8(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        options = {**(self._given["options"] or {}), "quant_config": {"mode": "NONE"}}
-        entries = (each for _, *pair in self._kept.layout.layers.values() for each in pair)
-        sizes = self.model.get_input_embeddings().weight.shape, *(each.like for each in entries)
-        return torch.compile(_own_copy(function, sizes), backend="gaudi", options=options)
-
     def _engine(self, pools: Pools, capacities: Sequence[int]) -> Engine:
         layout, path = self._kept.layout, self._compiled.path(self.model) or ()
+        weights = sum(bytes_held(local(weight)) for weight in self.model.parameters())
         ladders = Ladders(
             self._options, layout.device.type != "cpu", pools.page, list(layout.windows.values()),
-            capacities, weight_bytes(self.model), pools.page * layout.token_bytes(),
+            capacities, weights, pools.page * layout.token_bytes(),
         )  # fmt: skip
-        return Engine(self._compiled, path, pools, ladders, layout.device, self._without_fp8)
+        return Engine(self._compiled, path, pools, ladders, layout.device)
 
     def _settle_weights(self) -> None:
         """The first step makes the copies of weights, which the pools must leave room for."""
@@ -168,7 +156,7 @@ class PagedManager(ContinuousBatchingManager):  # type: ignore[misc]
         )  # fmt: skip
         cache.attach(engine, self._limit)
         wanted = bool(processor.do_sample), processor.return_logprobs
-        choice = Choice(self.logit_processor, *wanted, self._target, self._without_fp8)
+        choice = Choice(self.logit_processor, *wanted, self._target, self._given["options"])
         processor.attach(engine, choice, len(self.model.get_input_embeddings().weight))
         self._use_prefix_sharing = cache.use_prefix_sharing
         return processor
@@ -207,5 +195,5 @@ class PagedManager(ContinuousBatchingManager):  # type: ignore[misc]
 
         may_share = settings.allow_block_sharing and (processor.cache.use_prefix_sharing or forks)
         most_tokens = min(settings.max_batch_tokens, kept.requests * longest)
-        programs = engine.rehearsals(kept.requests, longest, most_tokens, may_share, forks)
+        programs = engine.rehearsals(kept.requests, longest, most_tokens, may_share)
         return [functools.partial(rehearse, program) for program in programs]

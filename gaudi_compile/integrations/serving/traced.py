@@ -1,4 +1,4 @@
-"""The steps that Dynamo traces. Every size is a bucket already, and every index is a place in a pool.
+"""The steps that Dynamo traces. Every size is a bucket already, and blocks go by their places.
 
 A step's integers come in a few tables, so that few copies go to the device. The tokens of all its
 requests form one sequence.
@@ -39,7 +39,13 @@ class Pool:
         return gaudi.quantize(finite, self.scale, self.limit)
 
     def write(self, slots: Tensor, held: Tensor) -> None:
+        """Before any read in the same graph, or else ``hpu_backend`` copies the whole pool."""
         self.slots.index_copy_(0, slots, held[0].transpose(0, 1))
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """Of slots. It reads before it writes, and so is not compiled."""
+        slots = self.slots.view(torch.uint8) if self.slots.is_cpu else self.slots  # for fp8
+        slots.index_copy_(0, targets, slots.index_select(0, sources))
 
     def real(self, held: Tensor, dtype: torch.dtype) -> Tensor:
         return (
@@ -79,10 +85,9 @@ def prefill(
         masks.append(torch.where(visible, 0.0, -torch.inf).to(pools.dtype)[None, None])
 
     def exchange(kind: int, pool: Pool, new: Tensor) -> Tensor:
-        """The cache is read first, since a window's new tokens take the slots of its old ones."""
         blocks, held = cached[kind][:, BLOCK], pool.held(new)
-        old = gaudi.read_pages(pool.slots, blocks, blocks.shape[0], pools.page)
         pool.write(tokens[:, SLOT + kind], held)
+        old = gaudi.read_pages(pool.slots, blocks, blocks.shape[0], pools.page)
         return torch.cat([pool.real(old, new.dtype), pool.real(held, new.dtype)], 2)
 
     return _forward(module, path, pools, tokens, masks, exchange, kept)
@@ -139,11 +144,3 @@ def _forward(
     ).logits[0]
     logits = logits if is_cut or kept is None else logits.index_select(0, kept)
     return logits, logits.argmax(-1)
-
-
-def move(pools: Sequence[Tensor], page: int, moves: Tensor) -> None:
-    """Copies each block of the first column to the second, all at once."""
-    slots = (moves[:, 1, None] * page + torch.arange(page, device=moves.device)).flatten()
-    for pool in pools:
-        blocks = gaudi.read_pages(pool, moves[:, 0], moves.shape[0], page)
-        pool.index_copy_(0, slots, blocks[0].transpose(0, 1))

@@ -105,7 +105,7 @@ class Emitter:
         """``scales`` are those of q, k, v and the probabilities."""
         if is_op(node, PagedAttention.op):  # its pools have their scales already
             two = self._constant([scales[0], scales[3]], spec(node).device)
-            replace(PagedAttention.of(node), rounding=two, fp8_limit=self.limit).store(node)
+            replace(PagedAttention.of(node), rounding_scales=two, fp8_limit=self.limit).store(node)
             return
         b, attention, values = Builder(node), Attention.of(node), list(scales)
         held = []

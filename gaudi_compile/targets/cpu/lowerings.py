@@ -77,8 +77,8 @@ def _paged_attention(call: PagedAttention[Tensor]) -> Tensor | None:
     if not _served(call.q, call.sinks):
         return None
     q = call.q
-    if call.rounding is not None:
-        q = rounded(q, call.rounding[0], call.fp8_limit) * call.rounding[0]
+    if call.rounding_scales is not None:
+        q = rounded(q, call.rounding_scales[0], call.fp8_limit) * call.rounding_scales[0]
     q = q if call.k_scale is None else q.float() * call.k_scale
     result = torch.ops.gaudi_cpu.paged_attention(q, *call.arguments[1:], call.q2, call.k2)
     return (result if call.v_scale is None else result * call.v_scale).to(call.q.dtype)

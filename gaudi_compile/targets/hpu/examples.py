@@ -21,6 +21,7 @@ from gaudi_compile.ops import (
     FusedOp,
     Moe,
     PackedMoe,
+    PagedAttention,
     Quantize,
     RmsNorm,
     Rope,
@@ -70,6 +71,8 @@ def _call(form: KernelForm, draw: Numbers) -> FusedOp[Tensor]:
         scale = draw.scale(0.02, *[outputs][: has("per channel")])
         x_scale = draw.scale(0.05, *(2, 5, 1) if has("per token") else ())
         return Fp8Projections(draw(2, 5, width), *layer, [scale], x_scale, FP8_LIMIT)
+    if op is PagedAttention.op:
+        return replace(PagedAttention.examples(draw)[-1], blocks=None)
     if op is Unpack.op:
         return Unpack.drawn_columns(draw, has("ordered"))
     if op is StoredLinear.op and has("many rows"):

@@ -20,6 +20,7 @@ from gaudi_compile.ops import (
     Fp8Projections,
     Moe,
     PackedMoe,
+    PagedAttention,
     Quantize,
     RmsNorm,
     Rope,
@@ -92,6 +93,8 @@ def form_of(node: fx.Node) -> KernelForm | None:
                 "fp8_gemm_v2", features=_features(many_rows=True, per_channel=call.scale.shape)
             )
         return form("fp8_gemm_v2.scalar", features=_features(stored_weight=True, blocks=call.block))
+    if isinstance(call, PagedAttention) and call.rounding_scales is not None:
+        return form("fp8_gemm_v2.scalar", features=("paged",))
     if isinstance(call, Attention) and (route := attention.route(call)):
         return _attention_form(call, route)
     if isinstance(call, Moe) and (name := moe.overload(call)):
@@ -158,6 +161,7 @@ def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
         yield KernelForm(gaudi.quantize.default, f"cast_to_fp8_v2{ending}", dtype)
         yield KernelForm(gaudi.dequantize.default, f"cast_from_fp8{ending}", dtype)
     yield KernelForm(gaudi.fp8_projections.default, "fp8_gemm_v2.scalar", dtype)
+    yield KernelForm(PagedAttention.op, "fp8_gemm_v2.scalar", dtype, ("paged",))
     features = ("stored weight", "blocks")
     yield KernelForm(gaudi.stored_linear.default, "fp8_gemm_v2.scalar", dtype, features)
     yield KernelForm(StoredLinear.op, "fp8_gemm_v2", dtype, ("many rows", "per channel"))

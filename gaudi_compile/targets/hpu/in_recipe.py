@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -34,6 +34,14 @@ def _running_best(
     return x.clone(), places.clone()
 
 
+def _along_one_axis(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """``x[:, rows]``, which as ``index`` runs by itself."""
+    *leading, rows = indices
+    if rows is None or rows.ndim != 1 or rows.dtype.itemsize < 4 or set(leading) != {None}:
+        return None
+    return x.index_select(len(leading), torch.where(rows < 0, rows + x.shape[len(leading)], rows))
+
+
 def upload_first(module: fx.GraphModule) -> None:
     """A cache layer makes its count of tokens on the host, and sends it over in mid-graph."""
     work = [node for node in module.graph.nodes if node.op == "call_function"]
@@ -46,6 +54,7 @@ def upload_first(module: fx.GraphModule) -> None:
 
 
 IN_RECIPE: Lowerings = {
+    aten.index.Tensor: _along_one_axis,
     aten.cummax.default: functools.partial(_running_best, torch.gt),
     aten.cummin.default: functools.partial(_running_best, torch.lt),
 }

@@ -15,12 +15,14 @@ from gaudi_compile.targets.hpu.small_ops import is_served
 def lower(call: PagedAttention[Tensor]) -> Tensor | None:
     """With rounded queries, the matrix engine reads an fp8 pool as it is."""
     return (
-        block_by_block(call, _in_fp8) if call.rounding is not None and is_served(call.q) else None
+        block_by_block(call, _in_fp8)
+        if call.rounding_scales is not None and is_served(call.q)
+        else None
     )
 
 
 def _in_fp8(call: PagedAttention[Tensor], x: Tensor, pages: Tensor, of_keys: bool) -> Tensor:
-    scales, dtype = known_value(call.rounding), call.q.dtype
+    scales, dtype = known_value(call.rounding_scales), call.q.dtype
     assert isinstance(scales, tuple), "static scales are known to a card's program"
     scale = scales[0 if of_keys else 1]
     rows = fp8.cast(x.to(dtype), scale, call.fp8_limit)

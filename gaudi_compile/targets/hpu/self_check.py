@@ -63,12 +63,13 @@ def kernel_fault(
     if fault := _schema_fault(form.kernel):
         return fault
     given = example(form)
-    tensors = [leaf for leaf in tree_leaves(given.arguments) if isinstance(leaf, Tensor)]
+    operands = given.arguments, given.keywords
+    tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
 
     def call(*inputs: Tensor) -> tuple[Tensor, ...]:
         remaining = iter(inputs)
-        args = tree_map_only(Tensor, lambda _: next(remaining), given.arguments)
-        return tuple(tree_leaves(lowering(*args, **given.keywords)))
+        args, keywords = tree_map_only(Tensor, lambda _: next(remaining), operands)
+        return tuple(tree_leaves(lowering(*args, **keywords)))
 
     def on_device() -> list[Tensor]:
         moved = [tensor.to(device) for tensor in tensors]

@@ -226,9 +226,9 @@ class HpuTarget:
         return self._remembered(region.text, check)
 
     def choose_kernel(self, node: fx.Node) -> KernelChoice | None:
-        if node.target is PagedAttention.op:  # matmuls over the blocks are how Intel does it too
-            return None
         form = form_of(node)
+        if form is None and node.target is PagedAttention.op:
+            return None  # plain matmuls over the blocks are how Intel does it too
         if form is None:
             return KernelChoice(None, coverage.why_no_kernel(node))
         if fault := self._fault_at(node, form):
