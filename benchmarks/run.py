@@ -55,7 +55,7 @@ def save(out: Path, new: dict[str, Result]) -> None:
     out.with_suffix(".md").write_text(render.markdown(results))
     out.with_suffix(".svg").write_text(render.chart(results))
     if out.resolve() == RESULTS / "cpu.json":
-        for page in (ROOT / "docs/performance.md", ROOT / "docs/fp8.md"):
+        for page in (ROOT / "docs").glob("*.md"):
             page.write_text(render.into_page(page.read_text(), results))
 
 
