@@ -32,7 +32,7 @@ _REFUSED = "Continuous batching failed for the request"
 
 
 @dataclass
-class Loader(ModelLoader):  # type: ignore[misc]
+class Loader(ModelLoader):
     """The server sends it to a process of the model's own, and only that one takes the card."""
 
     name: str
@@ -95,7 +95,7 @@ def run(
         terminal.notice(f"serving {loader.name} at http://{address}:{port}/v1")
         return app
 
-    class Compiled(Serve):  # type: ignore[misc]
+    class Compiled(Serve):
         def run(self) -> None:
             self.loader, self.generation_state.cb_config = loader, batching
             super().run(bound)

@@ -89,8 +89,8 @@ class PagedAttention(FusedOp[T]):
     ``sinks`` is ``[H]``. A row that has no block gives zeros. The products of ``q2`` with the
     pool ``k2`` are added to those of ``q`` and ``k``, as latent attention needs.
 
-    A pool in fp8 has a scale. ``rounding_scales`` has two more, with which the queries and the attention
-    weights are then cast to fp8 too.
+    A pool in fp8 has a scale. ``rounding_scales`` has two more, with which the queries and the
+    attention weights are then cast to fp8 too.
     """
 
     q: T
@@ -121,13 +121,13 @@ class PagedAttention(FusedOp[T]):
         q, k, v = draw(3, 4, 8), draw(24, 2, 8), draw(24, 2, 6)
         owners, filled = torch.tensor([0, 1, -1, 0, 1]), torch.tensor([4, 4, 0, 2, 1])
         listed = draw.indices(6, 5), owners, filled, 4, 0.3
-        latent, second = draw(24, 1, 8), {"q2": draw(3, 4, 2), "k2": draw(24, 1, 2)}
+        latent, q2, k2 = draw(24, 1, 8), draw(3, 4, 2), draw(24, 1, 2)
         in_fp8 = draw.fp8(24, 2, 8), draw.fp8(24, 2, 6), *listed, None, None
         of_k, of_v, two = draw.scale(0.1), draw.scale(0.2), draw.scale(0.02, 2)
         return [
             PagedAttention(q, k, v, None, *listed[1:], None, None),
             PagedAttention(q, k, v, *listed, 2.0, draw(4)),
-            PagedAttention(q, latent, latent, *listed, None, None, **second),
+            PagedAttention(q, latent, latent, *listed, None, None, q2=q2, k2=k2),
             PagedAttention(q, *in_fp8, k_scale=of_k, v_scale=of_v),
             PagedAttention(
                 q, *in_fp8, k_scale=of_k, v_scale=of_v, rounding_scales=two, fp8_limit=FP8_LIMIT

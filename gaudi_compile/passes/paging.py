@@ -33,14 +33,13 @@ def page_attention(graph: fx.Graph, report: GraphReport) -> None:
         if attention.mask is None or masks.isdisjoint(ancestors([attention.mask])):
             continue
         try:
-            node.replace_all_uses_with(_paged(Builder(node), attention))
+            node.replace_all_uses_with(_paged(Builder(node), attention, uncast(attention.mask)))
         except Refused as reason:
             report.refusals.append(refusal("paged_attention", node, f"{reason}, {_DENSE}"))
     prune(graph)
 
 
-def _paged(b: Builder, attention: Attention) -> fx.Node:
-    mask = uncast(attention.mask)
+def _paged(b: Builder, attention: Attention, mask: fx.Node) -> fx.Node:
     require(is_op(mask, PageMask.op) and not attention.causal, "its mask or bias is its own")
     require(
         not attention.sinks or len(shape(attention.sinks)) == 1, "its sinks depend on the query"

@@ -41,7 +41,7 @@ class _FreeBlocks:
             places.reset()
 
 
-class Blocks(PagedAttentionCache):  # type: ignore[misc]
+class Blocks(PagedAttentionCache):
     """The stock class's own tensor is on the meta device, and nothing reads it."""
 
     def __init__(self, config: Any, settings: Any, layout: Layout) -> None:

@@ -56,7 +56,7 @@ class Choice:
     ) -> None:
         self._stock, self._samples, self._with_logprobs = processors, samples, with_logprobs
         self._device, self._driver = target.device, target.driver()
-        self._options = {**(options or {}), "quant_config": {"mode": "NONE"}}
+        self._options: dict[str, Any] = {**(options or {}), "quant_config": {"mode": "NONE"}}
         self._compiled: Callable[..., tuple[Tensor, Tensor | None]] | None = None
         self._traced = copy.copy(processors)
         self._traced.logits_processor = list(map(self._with_inputs, processors.logits_processor))

@@ -150,7 +150,7 @@ class Engine:
         for kind, size in enumerate(self.ladders.cached_by_kind(bucket)):
             places, owners, first = self._listed(runs, kind, pasts.tolist())
             window, last = self.ladders.windows[kind] or NEVER, pasts[owners, None] - 1
-            # A run that laps its window's ring overwrites keys that it needs, so they are set aside.
+            # A run that laps its window's ring overwrites keys that it needs: set them aside.
             is_lapped = (pasts + lengths > window)[owners]
             aside = self.places[kind].spare + 1 + np.arange(is_lapped.sum())
             self.copy(kind, np.stack([places[is_lapped], aside], 1))

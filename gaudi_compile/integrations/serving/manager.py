@@ -37,7 +37,7 @@ from gaudi_compile.targets import target_for
 _REPLACED = (
     ContinuousBatchingManager._get_batch_processor,
     ContinuousBatchingManager._run_generation_loop,
-    PagedProcessor.__base__._generation_step,  # type: ignore[union-attr]
+    PagedProcessor.__base__._generation_step,
 )
 # transformers' own ways to speed a step up, which would only pad or compile it again.
 _SWITCHED_OFF = {
@@ -62,7 +62,7 @@ def layers_by_kind(config: Any) -> dict[str, list[int]]:
         ) from None
 
 
-class PagedManager(ContinuousBatchingManager):  # type: ignore[misc]
+class PagedManager(ContinuousBatchingManager):
     def __init__(
         self,
         model: Any,

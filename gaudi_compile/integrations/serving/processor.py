@@ -47,7 +47,7 @@ class _Step:
         return self.requests, [token for token, _ in chosen], logprobs
 
 
-class PagedProcessor(ContinuousBatchProcessor):  # type: ignore[misc]
+class PagedProcessor(ContinuousBatchProcessor):
     def attach(self, engine: Engine, choice: Choice, vocabulary: int) -> None:
         self.engine, self.choice, self.inputs_and_outputs = engine, choice, _Step(self.cache)
         self.model_runner.inputs_and_outputs = None
