@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from transformers.cli.serve import Serve
 from transformers.cli.serving import server as routes
@@ -69,13 +70,18 @@ class Loader(ModelLoader):
         return compiled, self.load_processor(model_id)
 
 
-def _refuse(request: Request, error: Exception) -> JSONResponse:
-    what = f"it lacks {error}" if isinstance(error, KeyError) else error
-    return JSONResponse({"detail": f"The request is malformed: {what}"}, 400)
-
-
-def _fail(request: Request, error: Exception) -> JSONResponse:
-    return JSONResponse({"detail": str(error)}, 400 if str(error).startswith(_REFUSED) else 500)
+def _explain(request: Request, error: Exception) -> JSONResponse:
+    """OpenAI's client shows only ``error.message``, and transformers' own reads ``detail``."""
+    status, message = 400, str(error)
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, str(error.detail)
+    elif isinstance(error, RequestValidationError):
+        message = "The request is malformed: its body must be a JSON object"
+    elif isinstance(error, _MALFORMED):
+        message = f"The request is malformed: {'it lacks ' * isinstance(error, KeyError)}{error}"
+    elif isinstance(error, RuntimeError) and not message.startswith(_REFUSED):
+        status = 500
+    return JSONResponse({"error": {"message": message}, "detail": message}, status)
 
 
 def run(
@@ -88,9 +94,8 @@ def run(
     @functools.wraps(build)
     def with_clear_errors(*args: Any, **kwargs: Any) -> FastAPI:
         app = build(*args, **kwargs)
-        for kind in _MALFORMED:
-            app.add_exception_handler(kind, _refuse)
-        app.add_exception_handler(RuntimeError, _fail)
+        for kind in (*_MALFORMED, ValueError, RuntimeError, HTTPException, RequestValidationError):
+            app.add_exception_handler(kind, _explain)
         address = f"[{host}]" if ":" in host else host
         terminal.notice(f"serving {loader.name} at http://{address}:{port}/v1")
         return app

@@ -12,7 +12,7 @@ import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,13 +55,13 @@ def call_part(module: Any, path: Path, is_forward: bool, /, *args: Any, **kwargs
 
 
 @functools.cache
-def _entry(path: Path, class_name: str) -> Call:
-    """A copy of ``call_part``, with a code object of its own, for one submodule.
+def own_copy(function: Call, name: str, key: Hashable = None) -> Call:
+    """``function`` with a code object of its own, for each name and key.
 
-    Dynamo keeps graphs, limits and its decision to give up for each code object.
+    Dynamo keeps graphs, limits and its decision to give up for each code object. Under each name it
+    also notes which numbers have varied, and makes symbols of those.
     """
-    code = call_part.__code__.replace(co_name=".".join(path) or class_name)
-    return types.FunctionType(code, globals())
+    return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__)
 
 
 def _paths(root: Module) -> dict[int, Path]:
@@ -108,7 +108,9 @@ class CompiledModel:
             return (forward or module._call_impl)(*args, **kwargs)
         function = forward or module._call_impl
         if path or _is_torchs(type(module).forward):
-            function = _entry(path, type(module).__name__)
+            function = own_copy(
+                call_part, ".".join(path) or type(module).__name__, type(module).__name__
+            )
             args = (self.root, path, forward is not None, *args)
         return self.run(function, *args, **kwargs)
 

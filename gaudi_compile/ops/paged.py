@@ -155,11 +155,16 @@ def block_by_block(call: PagedAttention[Tensor], product: Product) -> Tensor:
     def for_blocks(x: Tensor) -> Tensor:
         return x.index_select(0, row).unflatten(1, (call.k.shape[1], -1))
 
+    def queries(q: Tensor) -> Tensor:
+        """A product reads each row's once. It would carry one row's NaN to all the others."""
+        spread = owned.T.to(q.dtype) @ q.nan_to_num(0.0, 0.0, 0.0).flatten(1)
+        return spread.reshape(count, call.k.shape[1], -1, q.shape[2])
+
     keys = pages(call.k)
-    scores = product(call, for_blocks(call.q), keys, True).to(wide)
+    scores = product(call, queries(call.q), keys, True).to(wide)
     scores = scores if call.k_scale is None else scores * call.k_scale
     if call.q2 is not None and call.k2 is not None:
-        scores = scores + plain_product(call, for_blocks(call.q2), pages(call.k2), True)
+        scores = scores + plain_product(call, queries(call.q2), pages(call.k2), True)
     scores = scores * call.scale
     if call.softcap is not None:
         scores = torch.tanh(scores / call.softcap) * call.softcap
@@ -171,7 +176,6 @@ def block_by_block(call: PagedAttention[Tensor], product: Product) -> Tensor:
     weights = (scores - for_blocks(peak)[..., None]).exp()
     total = torch.where(owned[:, :, None], weights.sum(-1).flatten(1), 0.0).sum(1)
     total = total if call.sinks is None else total + (call.sinks - peak).exp()
-    # The last product would carry one row's NaN to all the others.
     weights = (weights / for_blocks(total)[..., None]).nan_to_num(0.0, 0.0, 0.0)
     mixed = product(call, weights, keys if call.v is call.k else pages(call.v), False)
     result = (owned.to(mixed.dtype) @ mixed.reshape(count, -1)).reshape(rows, heads, -1)

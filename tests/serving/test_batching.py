@@ -117,12 +117,13 @@ def test_a_shared_prefix_is_computed_once_and_forks_copy_the_rest(device):
     prefills = sum(use["calls"] for name, use in buckets.items() if name.startswith("prefill"))
     assert prefills == 2 and any("gathered" in name for name in buckets)
     twice = greedy(3, do_sample=True, top_k=1, num_return_sequences=2)
-    assert batched(ours, given[:1], 3, twice) == stock[:1] * 2
+    assert batched(ours, given[:1], 3, twice, page_size=8) == stock[:1] * 2
 
 
 @pytest.mark.parametrize("family", sample(["llama", "gemma2"], cpu=["llama"]))
 def test_requests_that_run_out_of_blocks_start_again(family, device):
-    check(one_layer(device, family), prompts(9, 10, 11, 8), 14, num_blocks=11, safety_margin=0.0)
+    model = one_layer(device) if family == "llama" else zoo.tiny(family).to(device)
+    check(model, prompts(9, 10, 11, 8), 14, num_blocks=11, safety_margin=0.0)
 
 
 @by_default_on("cpu")

@@ -6,14 +6,13 @@ So other sampling settings never trace or compile the model again.
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gaudi_compile.compat.module_calls import own_copy
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.integrations.serving.engine import Computed
 from gaudi_compile.targets import Target
@@ -37,12 +36,6 @@ def _choose(
     return tokens, scores.log_softmax(-1).gather(1, tokens[:, None])[
         :, 0
     ] if with_logprobs else None
-
-
-@functools.cache
-def _chooser(vocabulary: int) -> FunctionType:
-    """Dynamo keeps graphs by code object, and another model's size would count as a retrace."""
-    return FunctionType(_choose.__code__.replace(co_name=f"choose_from_{vocabulary}"), globals())
 
 
 class Choice:
@@ -84,7 +77,7 @@ class Choice:
             given.T.clone(memory_format=torch.contiguous_format).to(self._device)
         )
         if self._compiled is None:
-            own = _chooser(logits.shape[1])
+            own = own_copy(_choose, f"choose_from_{logits.shape[1]}")
             self._compiled = torch.compile(own, backend="gaudi", options=self._options)
         return self._compiled(
             self._traced, self._driver, logits, by_row, noise, self._with_logprobs

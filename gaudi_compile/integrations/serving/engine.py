@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gaudi_compile.compat.module_calls import CompiledModel, Path
+from gaudi_compile.compat.module_calls import CompiledModel, Path, own_copy
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.integrations.serving import traced
 from gaudi_compile.integrations.serving.ladders import MOVES, Ladders, blocks_for, rungs
@@ -222,8 +222,9 @@ class Engine:
     def _call(
         self, step: Callable[..., Any], sized: Sized, *given: object
     ) -> tuple[Tensor, Tensor]:
+        own = own_copy(step, f"{step.__name__} in pages of {self.pools.page}, {self.pools.windows}")
         with requests.stating(Request(sized=sized)):
-            return self._model.run(step, self._model.root, self._path, self.pools, *given)
+            return self._model.run(own, self._model.root, self._path, self.pools, *given)
 
     def rehearsals(
         self, most_requests: int, longest: int, most_tokens: int, may_share: bool

@@ -21,7 +21,7 @@ MOVES = (8, 64)  # blocks that are copied at once
 _CACHED_TOKENS = (256, 1024, 4096)  # before a prefill; past these, two rungs for each doubling
 _BLOCKS_PER_ROW = 32  # on the CPU, in the smallest bucket
 # One rung of blocks adds at most this share to a decode step's bytes: read in order, and gathered.
-_SHARES = {True: 1 / 24, False: 1 / 8}
+_SHARES = {True: 1 / 40, False: 1 / 8}
 
 
 def blocks_for(tokens: int, page: int) -> int:
