@@ -23,6 +23,7 @@ from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.options import check_size
 from gaudi_compile.quant import observers
+from gaudi_compile.quant.choice import NO_FP8
 from gaudi_compile.targets import Check
 from gaudi_compile.targets.compare import disagreement
 from gaudi_compile.targets.machine import Machine
@@ -31,7 +32,6 @@ FORMAT = "gaudi-compile doctor 1"
 _PACKAGES = ("gaudi-compile", "torch", "transformers", "habana-torch-plugin")
 _VARIABLES = ("PT_HPU_LAZY_MODE", "PT_HPU_RECIPE_CACHE_CONFIG", "PT_ENABLE_INT64_SUPPORT")
 _NEW_TOKENS = 8
-_NO_FP8 = {"quant_config": {"mode": "NONE"}}  # whatever $QUANT_CONFIG says
 
 
 def doctor(
@@ -114,7 +114,7 @@ def _generate_fault(found: Machine, timings: dict[str, float]) -> str | None:
         return logits
 
     stock = run("stock on the CPU", model)
-    compiled = gaudi_compile.compile(model.to(found.device), **_NO_FP8)
+    compiled = gaudi_compile.compile(model.to(found.device), quant_config=NO_FP8)
     with gaudi_compile.record() as report, observers.paused():
         runs = [run("first call, with compiling", compiled), run("second call", compiled)]
     if detail := next(filter(None, (disagreement(ours, stock) for ours in runs)), None):

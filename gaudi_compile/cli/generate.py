@@ -20,6 +20,7 @@ from gaudi_compile.cli.generate_flags import Decoding, Models, Tuning, Workload
 from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.options import Options
+from gaudi_compile.quant.choice import NO_FP8
 from gaudi_compile.targets import machine
 
 
@@ -57,7 +58,7 @@ def generate(
     options = {**tuning.options(found, job.cached_tokens), **backend.options()}
     compiled = gaudi_compile.compile(job.subject, **options)
     # The config's measurements are the model's, and not its assistant's.
-    plain = {**options, "quant_config": {"mode": "NONE"}, "release_weights": False}
+    plain = {**options, "quant_config": NO_FP8, "release_weights": False}
     assistant = job.assistant and gaudi_compile.compile(job.assistant, **plain)
 
     def runs(what: str, count: int) -> list[timing.Run]:

@@ -25,11 +25,10 @@ from gaudi_compile.integrations import experts
 from gaudi_compile.quant.checkpoint import blanks
 from gaudi_compile.quant.checkpoint.files import Source
 from gaudi_compile.quant.checkpoint.loading import Request, converter_for, forget_scheme
+from gaudi_compile.quant.choice import NO_FP8
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.targets.machine import Machine
-
-NO_FP8 = {"mode": "NONE"}  # whatever QUANT_CONFIG says
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from gaudi_compile.quant.checkpoint import classes, files, saving
 from gaudi_compile.quant.checkpoint.converting import Converter
 from gaudi_compile.quant.checkpoint.loading import Request, make_weights
 from gaudi_compile.quant.checkpoint.weights import Weight, weights_of
+from gaudi_compile.quant.choice import NO_FP8
 from gaudi_compile.quant.config import QuantConfig, load_config
 from gaudi_compile.quant.measurements import Measurements, read_measurements
 from gaudi_compile.quant.tensor import Fp8Tensor
@@ -80,7 +81,7 @@ def quantize(
             assert isinstance(held, Fp8Tensor)
             weight.replace(converter.calibrated(weight, held, measured))
     # Without static scales, a config is what rounds the inputs on every target.
-    rounding = quant_config if config.dynamic_quantization else loading.NO_FP8
+    rounding = quant_config if config.dynamic_quantization else NO_FP8
     after = _perplexity(
         gaudi_compile.compile(subject, quant_config=rounding), unseen, "scoring fp8"
     )

@@ -11,6 +11,7 @@ from gaudi_compile.quant.config import QuantConfig, load_config
 from gaudi_compile.quant.settings import measurements_of
 
 VARIABLE = "QUANT_CONFIG"
+NO_FP8 = {"mode": "NONE"}  # whatever the variable says
 
 
 class Choice:

@@ -129,7 +129,6 @@ def _least_error(
     values: torch.Tensor, candidates: list[torch.Tensor], limit: float
 ) -> torch.Tensor:
     """For each scale, the first candidate that gives its values the least squared error."""
-
     values = values.float()
 
     def error(scale: torch.Tensor) -> torch.Tensor:

@@ -54,10 +54,13 @@ class Scheme:
         named = (g for g in self.groups if any(re.fullmatch(_target(t), module) for t in g.targets))
         return next(named, None) or next((g for g in self.groups if "Linear" in g.targets), None)
 
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return *self.left_out, *(_target(t) for group in self.groups for t in group.targets)
+
     def expect(self, modules: Sequence[str]) -> None:
         """Raise if one of the checkpoint's patterns would hang on these names."""
-        patterns = *self.left_out, *(_target(t) for group in self.groups for t in group.targets)
-        backtracking.check(patterns, tuple(modules), "quantization_config")
+        backtracking.check(self.patterns, tuple(modules), "quantization_config")
 
 
 def refuse(what: str) -> NoReturn:
@@ -221,7 +224,7 @@ def read(config: object, where: str) -> Scheme:
         if method not in _READERS:
             refuse(show(method))
         scheme = _READERS[method](config, method)
-        for pattern in (*scheme.left_out, *(_target(t) for g in scheme.groups for t in g.targets)):
+        for pattern in scheme.patterns:
             re.compile(pattern)
     except (ConfigError, re.error) as error:
         raise ConfigError(f"{where}: {error}") from None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torch import fx
 
-from gaudi_compile.ir import aten, facts, is_op, origin, shape
+from gaudi_compile.ir import aten, is_op, origin, shape
 from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ops import Attention, KvAppend, Moe
 from gaudi_compile.quant.passes.emit import Emitter
@@ -15,10 +16,10 @@ from gaudi_compile.quant.passes.sites import (
     has_fp8_kernel,
     keep_high_precision,
     own_tensors,
-    stored_weight,
+    usage_of,
 )
 from gaudi_compile.quant.scales import FP8_MAX
-from gaudi_compile.quant.tensor import Fp8Tensor, Usage
+from gaudi_compile.quant.tensor import Usage
 from gaudi_compile.report import GraphReport
 
 _OF_PROBABILITIES = 2.0**-4  # which are at most 1; every chip applies it at no cost
@@ -26,11 +27,7 @@ _OF_PROBABILITIES = 2.0**-4  # which are at most 1; every chip applies it at no 
 
 def use_own_scales(graph: fx.Graph, args: Sequence[object], chip: str, report: GraphReport) -> None:
     emit = Emitter(graph, FP8_MAX[chip])
-
-    def usage(weight: fx.Node) -> Usage:
-        stored = stored_weight(weight)
-        held = args[facts.argument_of(stored[0])] if stored else None
-        return (held.usage if isinstance(held, Fp8Tensor) else None) or Usage()
+    usage = functools.partial(usage_of, args=args)
 
     def has_scales(kind: str, node: fx.Node, *weights: fx.Node) -> bool:
         if not usage(weights[0]).inputs:

@@ -16,11 +16,16 @@ from gaudi_compile.quant import scales
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.passes.dynamic import dynamic_scale
 from gaudi_compile.quant.passes.emit import Emitter, InputScale
-from gaudi_compile.quant.passes.sites import Sites, keep_high_precision, own_tensors, stored_weight
+from gaudi_compile.quant.passes.sites import (
+    Sites,
+    keep_high_precision,
+    own_tensors,
+    stored_weight,
+    usage_of,
+)
 from gaudi_compile.quant.roles import WeightCopy
 from gaudi_compile.quant.selection import ATTENTION_PARTS, FUSED_ATTENTION, part_name
 from gaudi_compile.quant.settings import measurements_of
-from gaudi_compile.quant.tensor import Fp8Tensor
 from gaudi_compile.quant.weights import Fp8Weight
 from gaudi_compile.report import GraphReport
 from gaudi_compile.report.events import warn_once
@@ -108,12 +113,8 @@ class Quantizer:
         """A copy is made now, to learn its shapes. A weight that was loaded this way needs none."""
         stored, name, config = stored_weight(weight), origin(node).module, self._config_at(node)
         assert stored, "only a layer whose weight is a parameter is a site"
-        held = self.args[facts.argument_of(stored[0])]
-        usage = held.usage if isinstance(held, Fp8Tensor) else None
-        is_made = usage and usage.made_by == (
-            config.scale_method,
-            scales.scale_chip(config, self.chip),
-        )
+        wanted = config.scale_method, scales.scale_chip(config, self.chip)
+        is_made = usage_of(weight, self.args).made_by == wanted
         if is_made and (own := own_tensors(weight, name, self.args)):
             return self._emit.weight(*own)
         is_only = len(self._weights[name]) == 1

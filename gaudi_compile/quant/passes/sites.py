@@ -19,7 +19,7 @@ from gaudi_compile.ops import Attention, Moe, gaudi
 from gaudi_compile.quant.four_bit import FourBitTensor
 from gaudi_compile.quant.roles import WeightCopy
 from gaudi_compile.quant.selection import Decision, Selector, part_name
-from gaudi_compile.quant.tensor import Fp8Tensor
+from gaudi_compile.quant.tensor import Fp8Tensor, Usage
 from gaudi_compile.quant.weights import OwnWeight
 from gaudi_compile.report import GraphReport
 from gaudi_compile.report.events import warn_once
@@ -56,6 +56,13 @@ def stored_weight(node: fx.Node) -> tuple[fx.Node, bool] | None:
         is_swap = leading == sorted(leading) and last == first + 1 == len(leading) + 1
         return (operand(node), True) if is_swap and facts.is_weight(operand(node)) else None
     return (node, False) if facts.is_weight(node) else None
+
+
+def usage_of(weight: fx.Node, args: Sequence[object]) -> Usage:
+    """An empty one, unless the weight is a parameter that is held in fp8."""
+    stored = stored_weight(weight)
+    held = args[facts.argument_of(stored[0])] if stored else None
+    return (held.usage if isinstance(held, Fp8Tensor) else None) or Usage()
 
 
 def own_tensors(
