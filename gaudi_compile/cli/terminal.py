@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, track
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from gaudi_compile.distributed.rank import is_first_rank
+from gaudi_compile.report.progress import counted
 
 _Item = TypeVar("_Item")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -57,15 +58,7 @@ def print_json(data: dict[str, Any]) -> None:
 
 
 def steps(what: str, items: Sequence[_Item]) -> Iterator[_Item]:
-    """A bar on a terminal, and at most ten lines in a log."""
-    console = _console(stderr=True)
-    if console.is_terminal:
-        yield from track(items, what, console=console, transient=True)
-        return
-    for done, item in enumerate(items):
-        if done % -(-len(items) // 10) == 0:
-            console.print(_text(f"{what} {done + 1} of {len(items)} ..."), soft_wrap=True)
-        yield item
+    return counted(_text(what).plain, items, _console(stderr=True))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
 from gaudi_compile.options import MAX_SIZE, Options, check_size, check_sizes
 from gaudi_compile.quant import observers
+from gaudi_compile.report.progress import counted
 from gaudi_compile.runtime.owners import Owner, owner_of
 from gaudi_compile.runtime.requests import is_rehearsal, rehearses_stock_loop
 from gaudi_compile.runtime.runner import MOST_BUCKETS
@@ -133,10 +134,7 @@ def _for_serving(
             f"gaudi_compile: warming up {batching.max_requests_per_batch} requests at once, of up "
             f"to {longest} tokens, with {len(rehearsals)} programs"
         )
-        shown = track(rehearsals, "warm-up", console=console, disable=not console.is_terminal)
-        for done, rehearse in enumerate(shown):
-            if not console.is_terminal and done % -(-len(rehearsals) // 10) == 0:
-                console.print(f"gaudi_compile: program {done + 1} of {len(rehearsals)} ...")
+        for rehearse in counted("gaudi_compile: program", rehearsals, console):
             rehearse()
     manager.destroy()
     _mark(model, is_warm=True)

@@ -256,10 +256,10 @@ def test_after_warm_up_traffic_compiles_nothing_and_a_miss_is_named(family, devi
         assert [result.generated_tokens for result in results.values()] == stock
         assert not report.to_dict()["graphs"] and not report.to_dict()["programs"]
         assert not counts or not counts.recipes_compiled
-    batching.max_requests_per_batch = 17 if device == "hpu" else 5
-    batching.num_blocks = 64
+    batching.max_requests_per_batch = 33 if device == "hpu" else 5
+    batching.num_blocks = 96
     with pytest.warns(GaudiCompileWarning, match=r"warm-up did not cover .*\((prefill|decode): "):
-        ours.generate_batch(prompts(*[2] * 17), greedy(2), batching)
+        ours.generate_batch(prompts(*[2] * 33), greedy(2), batching)
 
 
 @pytest.mark.emulator

@@ -15,6 +15,7 @@ from torch import Tensor
 from gaudi_compile.compat.module_calls import own_copy
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.integrations.serving.engine import Computed
+from gaudi_compile.quant.choice import NO_FP8
 from gaudi_compile.targets import Target
 from gaudi_compile.targets.driver import Driver
 
@@ -33,9 +34,9 @@ def _choose(
     scores = processors(given[:, 0], logits.float(), given[:, 1:].T)
     ranked = scores if noise is None else scores.softmax(-1) / driver.as_exponential(noise)
     tokens = ranked.argmax(-1)
-    return tokens, scores.log_softmax(-1).gather(1, tokens[:, None])[
-        :, 0
-    ] if with_logprobs else None
+    if not with_logprobs:
+        return tokens, None
+    return tokens, scores.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 class Choice:
@@ -49,7 +50,7 @@ class Choice:
     ) -> None:
         self._stock, self._samples, self._with_logprobs = processors, samples, with_logprobs
         self._device, self._driver = target.device, target.driver()
-        self._options: dict[str, Any] = {**(options or {}), "quant_config": {"mode": "NONE"}}
+        self._options: dict[str, Any] = {**(options or {}), "quant_config": NO_FP8}
         self._compiled: Callable[..., tuple[Tensor, Tensor | None]] | None = None
         self._traced = copy.copy(processors)
         self._traced.logits_processor = list(map(self._with_inputs, processors.logits_processor))

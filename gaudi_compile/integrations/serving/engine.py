@@ -158,9 +158,8 @@ class Engine:
             slots = first[:, None] + np.arange(page)
             table = np.full((size, FILLED + page), NEVER)
             table[:, BLOCK], table[:, OWNER] = self.places[kind].spare, NOBODY
-            real = table[
-                size - len(places) :
-            ]  # next to the new tokens, so that a kernel skips more
+            # They lie next to the new tokens, so that a kernel skips more.
+            real = table[size - len(places) :]
             real[:, BLOCK], real[:, OWNER] = places, owners
             is_filled = (slots <= last) & (slots < window)
             real[:, FILLED:] = np.where(is_filled, last - (last - slots) % window, NEVER)

@@ -20,8 +20,9 @@ LEAST = 2  # Dynamo would trace a size of 1 apart
 MOVES = (8, 64)  # blocks that are copied at once
 _CACHED_TOKENS = (256, 1024, 4096)  # before a prefill; past these, two rungs for each doubling
 _BLOCKS_PER_ROW = 32  # on the CPU, in the smallest bucket
-# One rung of blocks adds at most this share to a decode step's bytes: read in order, and gathered.
-_SHARES = {True: 1 / 40, False: 1 / 8}
+# The share that one rung of blocks adds to a decode step's bytes. Scores and half-filled blocks add
+# a fifth to the cache's bytes. Rungs get finer as the cache grows, so that both stay near 1/8.
+_COARSEST, _FINEST, _CACHE_OVERHEAD = 1 / 8, 1 / 80, 0.21
 
 
 def blocks_for(tokens: int, page: int) -> int:
@@ -98,7 +99,7 @@ class Ladders:
         if self.options.batch_buckets:
             return max(batch_ladder(self.options)(count), LEAST)
         if self.is_card:
-            return max(2 * power_below(count - 1), 16) if count <= 128 else round_up(count, 64)
+            return max(2 * power_below(count - 1), 32) if count <= 128 else round_up(count, 64)
         return 4 if count <= 4 else round_up(count, max(power_below(count - 1) // 4, 8))
 
     def blocks(self, count: int, rows: int, in_order: bool) -> int:
@@ -106,7 +107,8 @@ class Ladders:
         rung = 4 if self.is_card else rows * _BLOCKS_PER_ROW
         weights = (self.weight_bytes + FIXED_BYTES) / self.block_bytes
         while rung < count:
-            step = min(int((weights + rung) * _SHARES[in_order]), rung)
+            spent = _CACHE_OVERHEAD * rung / (weights + rung) if in_order else 0
+            step = min(int((weights + rung) * max(_COARSEST - spent, _FINEST)), rung)
             rung += max(step, 4) if self.is_card else 3 * rung
         return rung
 
