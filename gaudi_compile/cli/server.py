@@ -15,6 +15,7 @@ from fastapi.responses import JSONResponse
 from transformers.cli.serve import Serve
 from transformers.cli.serving import server as routes
 from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.utils import BaseHandler, prompt_length
 
 import gaudi_compile
 from gaudi_compile.cli import flags, loading, terminal
@@ -26,10 +27,12 @@ from gaudi_compile.options import Options
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig
 
+_log_request = BaseHandler._log_request
 _TOP_K = 50  # that of `generate`
 # What the server's own process raises as it reads a body of the wrong shape. It runs no model.
 _MALFORMED = (LookupError, TypeError, AttributeError, OverflowError, jinja2.TemplateError)
-_REFUSED = "Continuous batching failed for the request"
+# How the model's process begins an error that is the request's fault.
+_REFUSED = ("Continuous batching failed for the request", "TypeError")
 
 
 @dataclass
@@ -100,13 +103,24 @@ def run(
         terminal.notice(f"serving {loader.name} at http://{address}:{port}/v1")
         return app
 
+    def log_and_limit(
+        handler: object, name: str, engine: object, inputs: Any, settings: Any, *others: object
+    ) -> None:
+        """Only here does a handler show both. An answer would otherwise fail at the limit."""
+        room = longest - prompt_length(inputs)
+        settings["max_new_tokens"] = min(settings["max_new_tokens"], room)
+        _log_request(handler, name, engine, inputs, settings, *others)
+
     class Compiled(Serve):
         def run(self) -> None:
             self.loader, self.generation_state.cb_config = loader, batching
             super().run(bound)
 
     try:
-        with replaced(routes, "build_server", with_clear_errors):
+        with (
+            replaced(routes, "build_server", with_clear_errors),
+            replaced(BaseHandler, "_log_request", log_and_limit),
+        ):
             Compiled(loader.name, continuous_batching=True, max_model_len=longest)
     except RuntimeError as error:  # that of the model's process, as text
         raise ConfigError(str(error).removeprefix("ConfigError: ")) from error

@@ -44,7 +44,10 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 
 
 def with_varying_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """Tells Dynamo that the first axis will have other sizes, and that no other one will."""
+    """Tells Dynamo that the first axis will have other sizes, and that no other one will.
+
+    ``mark_static`` would take itself to be traced whenever another thread compiles.
+    """
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim)))
+    vars(tensor)["_dynamo_static_indices"] = set(range(1, tensor.ndim))
     return tensor

@@ -1,7 +1,8 @@
 """Turns a decode step's attention over all listed blocks into paged attention.
 
 The step is traced as one sequence that attends to every block, with a mask that gives each row its
-own. That is right as it stands, so an attention that cannot be paged is only slow.
+own. That is right as it stands, so an attention that cannot be paged is only slow. A model that
+goes by a key's index is refused before any trace.
 """
 
 from __future__ import annotations

@@ -51,7 +51,7 @@ def test_it_serves_the_stock_text_and_names_what_is_wrong_with_a_request(server,
     refused = {
         "the prompt is empty": lambda: ask(""),
         "takes at most 16": lambda: ask("w1 " * 16),
-        "at most 16 tokens": lambda: ask("w1 " * 14),
+        "TypeError": lambda: ask("w1", extra_body={"generation_config": '{"eos_token_id": "a"}'}),
         "at least 1, not 0": lambda: ask("w1", max_tokens=0),
         "malformed: it lacks 'role'": lambda: client.chat.completions.create(
             model=str(llama), messages=[{}]
@@ -60,6 +60,8 @@ def test_it_serves_the_stock_text_and_names_what_is_wrong_with_a_request(server,
     for message, request in refused.items():
         with pytest.raises(openai.BadRequestError, match=message):
             request()
+    cut = ask("w1 " * 14)
+    assert (cut.choices[0].finish_reason, cut.usage.total_tokens) == ("length", 16)
     with ask("w7", stream=True, max_tokens=14) as dropped:
         next(dropped)
     settings = {"max_new_tokens": 6, "do_sample": False, "return_full_text": False}

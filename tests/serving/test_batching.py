@@ -279,13 +279,45 @@ def test_the_pool_is_sized_from_the_cards_memory_and_never_copied(monkeypatch):
 
 def test_a_model_that_the_scheduler_cannot_take_is_refused():
     t5 = transformers.T5Config(d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, vocab_size=9)
+    neo = transformers.GPTNeoConfig(
+        hidden_size=8, num_heads=2, num_layers=1, attention_types=[[["local"], 1]], vocab_size=9
+    )
     refused = {
         "only layers of full or sliding attention": hybrids.tiny("qwen3_5"),
+        "its keys by their index": transformers.GPTNeoForCausalLM(neo),
         "it has an encoder": transformers.T5ForConditionalGeneration(t5),
     }
     for message, model in refused.items():
         with pytest.raises(ConfigError, match=f"cannot be batched continuously.*{message}"):
             compiled(model).generate_batch([[1, 2]], greedy(2))
+
+
+@by_default_on("cpu")
+def test_verify_passes_with_padded_rows(device):
+    check(one_layer(device), prompts(5, 5, 5), 3, {"verify": True})
+
+
+@by_default_on("cpu")
+def test_settings_that_need_earlier_tokens_are_named_and_another_threads_compile_is_harmless(
+    device,
+):
+    model, given = one_layer(device), prompts(5)
+    ours, settings = compiled(model), greedy(3, repetition_penalty=1.3, no_repeat_ngram_size=2)
+    with pytest.warns(
+        GaudiCompileWarning, match="ignores repetition_penalty, no_repeat_ngram_size"
+    ):
+        manager = ours.init_continuous_batching(settings, small())
+    stock, results = alone(model, given, 3), []
+
+    def ask():
+        manager.add_request(given[0])
+        results.append(manager.get_result(timeout=600).generated_tokens)
+
+    manager.start()
+    ask()
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: ask() or graph)(torch.ones(1))
+    manager.stop()
+    assert results == stock * 2
 
 
 @opt_in

@@ -11,15 +11,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from gaudi_compile.compat.module_calls import own_copy
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.integrations.serving.engine import Computed
 from gaudi_compile.quant.choice import NO_FP8
+from gaudi_compile.report.events import warn_once
 from gaudi_compile.targets import Target
 from gaudi_compile.targets.driver import Driver
 
 _INPUTS = ("temperature", "top_p", "min_p")  # whose values are not compiled in
+
+# Settings that need a request's earlier tokens or its length, each with its value when it is off.
+_UNSUPPORTED = {
+    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
+    "guidance_scale": 1, "num_beams": 1, "sequence_bias": None, "bad_words_ids": None,
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "begin_suppress_tokens": None,
+    "exponential_decay_length_penalty": None, "watermarking_config": None, "stop_strings": None,
+}  # fmt: skip
+
+
+def only_supported(settings: GenerationConfig) -> GenerationConfig:
+    """Warns of the others. They are not refused, since many checkpoints come with one."""
+    names = [n for n, off in _UNSUPPORTED.items() if getattr(settings, n, None) not in (None, off)]
+    if settings.max_length and not settings.max_new_tokens:
+        warn_once("continuous batching ignores the setting max_length; use max_new_tokens")
+    if not names:
+        return settings
+    warn_once(f"continuous batching ignores {', '.join(names)}, so tokens differ from generate's")
+    settings = copy.copy(settings)
+    vars(settings).update(dict.fromkeys(names))
+    return settings
 
 
 def _choose(

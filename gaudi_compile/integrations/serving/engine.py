@@ -70,19 +70,19 @@ class Engine:
         self._only_prefills = config is not None and config.mode == "measure"
 
     def step(self, runs: Sequence[Run]) -> Iterator[Computed]:
-        singles = [run for run in runs if len(run.ids) == 1 and not self._only_prefills]
-        if singles:
+        decoded = 0 if self._only_prefills else 1  # the tokens of a run that is decoded
+        if singles := [run for run in runs if len(run.ids) == decoded]:
             yield self._decode(singles)
-        waiting = deque(run for run in runs if len(run.ids) > (not self._only_prefills))
+        waiting = deque(run for run in runs if len(run.ids) > decoded)
         while waiting:
             yield self._prefill(*self._pack(waiting))
 
-    def _held(self, length: int) -> list[int]:
-        """The slots that a request of this length fills, in each kind of layer."""
-        return [min(length, window or length) for window in self.ladders.windows]
+    def _count(self, kind: int, length: int) -> int:
+        """The blocks that a request of this length fills, in one kind of layer."""
+        return blocks_for(min(length, self.ladders.windows[kind] or NEVER), self.pools.page)
 
     def _counts(self, length: int) -> Integers:
-        return np.array([blocks_for(slots, self.pools.page) for slots in self._held(length)])
+        return np.array([self._count(kind, length) for kind in range(len(self.places))])
 
     def _pack(self, waiting: deque[Run]) -> tuple[list[Run], int, int]:
         """Takes the next prefill's runs. Gives them, with its buckets of tokens and blocks."""
@@ -135,10 +135,8 @@ class Engine:
         self, runs: Sequence[Run], kind: int, lengths: Sequence[int]
     ) -> tuple[Integers, Integers, Integers]:
         """For each block of requests of these lengths: its place, its run, and its first slot."""
-        page, window = self.pools.page, self.ladders.windows[kind] or NEVER
-        counts = [
-            blocks_for(min(length, window), page) if runs[0].blocks else 0 for length in lengths
-        ]
+        page = self.pools.page
+        counts = [self._count(kind, length) if runs[0].blocks else 0 for length in lengths]
         blocks = [b for run, n in zip(runs, counts, strict=True) if n for b in run.blocks[kind][:n]]
         owners = np.repeat(np.arange(len(runs)), counts)
         first = (np.arange(len(blocks)) - (np.cumsum(counts) - counts)[owners]) * page
@@ -199,7 +197,7 @@ class Engine:
             read = max(read, len(places))
         name = f"decode: requests {rows}, {'' if in_order else 'gathered '}blocks {bucket}"
         sized = Sized(name, read, bucket) if ladders.is_card else Sized(name, len(runs), rows)
-        given = self._sent(self._tokens(runs, rows)), tables, direct
+        given = self._sent(self._tokens(runs, rows)), tables, direct, bool(ladders.options.verify)
         return Computed(runs, *self._call(traced.decode, sized, *given))
 
     def copy(self, kind: int, moves: Integers) -> None:

@@ -17,6 +17,7 @@ from gaudi_compile.compiler.step_bytes import FIXED_BYTES
 from gaudi_compile.options import Options
 
 LEAST = 2  # Dynamo would trace a size of 1 apart
+MOST_TOKENS = 2048  # in a prefill on a card
 MOVES = (8, 64)  # blocks that are copied at once
 _CACHED_TOKENS = (256, 1024, 4096)  # before a prefill; past these, two rungs for each doubling
 _BLOCKS_PER_ROW = 32  # on the CPU, in the smallest bucket
@@ -70,7 +71,7 @@ class Ladders:
     @property
     def most_tokens(self) -> int:
         """In one prefill. Its requests are masked from each other, which costs their square."""
-        wanted = 2048 if self.is_card else 1024
+        wanted = MOST_TOKENS if self.is_card else MOST_TOKENS // 2
         return self.tokens(min(wanted, max(self.options.buckets or [wanted])))
 
     def next_tokens(self, waiting: int) -> int:

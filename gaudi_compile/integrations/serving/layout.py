@@ -17,6 +17,7 @@ from gaudi_compile.compat import fakes
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.errors import ConfigError
+from gaudi_compile.integrations.serving.key_order import KEYS, KeyOrder
 from gaudi_compile.integrations.serving.ladders import LEAST, blocks_for, cached_blocks
 from gaudi_compile.integrations.serving.traced import Pool, Pools
 from gaudi_compile.ir import Spec
@@ -108,12 +109,13 @@ def _zeros(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 class _Recorder:
     def __init__(self) -> None:
         self.seen: dict[int, tuple[object, Spec, Spec]] = {}
+        self.order = KeyOrder()
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: object, **__: object) -> Any:
         frame: Any = inspect.currentframe()
         likes = (Spec((x.shape[1], x.shape[3]), x.dtype, x.device) for x in (keys, values))
         self.seen[layer_idx] = (frame.f_back.f_locals.get("self"), next(likes), next(likes))
-        return keys, values
+        return self.order.lengthened(keys), self.order.lengthened(values)
 
 
 def find_layout(
@@ -145,13 +147,13 @@ def find_layout(
 
 def _cached_by(model: Any, kinds: list[str]) -> dict[int, tuple[Any, Spec, Spec]]:
     """From a forward pass on fake tensors, unless the model needs their values."""
-    recorder = _Recorder()
+    recorder, refused = _Recorder(), f"{type(model).__name__} cannot be batched continuously"
 
     def forward() -> None:
         ids = torch.arange(LEAST, device=model.device)[None]
-        mask = torch.zeros(1, 1, LEAST, LEAST, dtype=model.dtype, device=model.device)
+        mask = torch.zeros(1, 1, LEAST, KEYS, dtype=model.dtype, device=model.device)
         masks = mask if len(kinds) == 1 else dict.fromkeys(kinds, mask)
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), recorder.order:
             model(
                 input_ids=ids,
                 position_ids=ids,
@@ -166,9 +168,11 @@ def _cached_by(model: Any, kinds: list[str]) -> dict[int, tuple[Any, Spec, Spec]
                 forward()
         except RuntimeError:  # one that is the model's own comes again
             forward()
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).replace("'_Recorder' object", "that cache")
         raise ConfigError(
-            f"{type(model).__name__} cannot be batched continuously, since it does not take a "
-            f"paged cache and a mask for it ({error}); use generate"
+            f"{refused}: it does not take a paged cache and a mask for it ({cause}); use generate"
         ) from error
+    if recorder.order.is_used:
+        raise ConfigError(f"{refused}: it masks or biases its keys by their index; use generate")
     return recorder.seen

@@ -21,7 +21,7 @@ from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
 from gaudi_compile.integrations.serving import sizing
 from gaudi_compile.integrations.serving.blocks import Blocks
-from gaudi_compile.integrations.serving.choice import Choice
+from gaudi_compile.integrations.serving.choice import Choice, only_supported
 from gaudi_compile.integrations.serving.engine import Engine, Run
 from gaudi_compile.integrations.serving.ladders import LEAST, Ladders
 from gaudi_compile.integrations.serving.layout import find_layout
@@ -45,7 +45,7 @@ _SWITCHED_OFF = {
     "varlen_compile_config": None, "decode_compile_config": None, "max_blocks_per_request": 0,
     "cpu_offload_space": 0.0, "q_padding_interval_size": 0, "kv_padding_interval_size": 0,
 }  # fmt: skip
-_BY_LONGEST_ROW = ("dynamic", "longrope")  # rotary scalings
+_BY_LONGEST_ROW = {"dynamic", "longrope"}  # rotary scalings
 
 
 def layers_by_kind(config: Any) -> dict[str, list[int]]:
@@ -84,16 +84,19 @@ class PagedManager(ContinuousBatchingManager):
             warn_once("cpu_offload_space is not used: a request that loses its blocks starts again")
         settings = copy.copy(given)
         vars(settings).update(_SWITCHED_OFF)
-        super().__init__(model, generation_config, settings, workload_hints)
+        super().__init__(model, only_supported(generation_config), settings, workload_hints)
         settings = self.continuous_batching_config
         vars(settings).update(_SWITCHED_OFF, max_memory_percent=given.max_memory_percent)
         if kept.requests and given.max_requests_per_batch is None:
             settings.max_requests_per_batch = min(settings.max_requests_per_batch, kept.requests)
 
         rope = getattr(text, "rope_parameters", None)
-        if rope and rope.get("rope_type") in _BY_LONGEST_ROW:
+        by_layer = [each for each in (rope or {}).values() if isinstance(each, dict)]
+        for scaling in {
+            each.get("rope_type") for each in (rope or {}, *by_layer)
+        } & _BY_LONGEST_ROW:
             warn_once(
-                f"{rope['rope_type']} rotary scaling goes by the longest request of a step, so "
+                f"{scaling} rotary scaling goes by the longest request of a step, so "
                 "once that passes the trained length, the others differ from generate"
             )
         self._limit = options.max_length or (None if rope else traffic.positions(model.config))
@@ -130,9 +133,10 @@ class PagedManager(ContinuousBatchingManager):
             return self.batch_processor
         kept, settings = self._kept, self.continuous_batching_config
         text, page = self.model.config.get_text_config(), settings.page_size
-        capacities = self._agreed(
-            functools.partial(sizing.capacities_for, kept, settings, text, self._longest)
-        )
+        own = sizing.capacities_for(kept, settings, text, self._longest, self._settle_weights)
+        # All ranks schedule alike only if they have the same blocks.
+        least = self.distributed_helper.tp_all_reduce_min(torch.tensor(own), on_cpu=True)
+        capacities = least.tolist()
         is_same = (page, capacities) == (kept.page, kept.capacities)
         if kept.pools and is_same and not kept.user():
             engine = self._engine(kept.pools, capacities)
@@ -161,13 +165,6 @@ class PagedManager(ContinuousBatchingManager):
         self._use_prefix_sharing = cache.use_prefix_sharing
         return processor
 
-    def _agreed(self, find: Callable[[Callable[[], None]], list[int]]) -> list[int]:
-        """All ranks schedule alike only if they have the same blocks."""
-        capacities = find(self._settle_weights)
-        return self.distributed_helper.tp_all_reduce_min(
-            torch.tensor(capacities), on_cpu=True
-        ).tolist()
-
     def _run_generation_loop(self, *args: Any, **kwargs: Any) -> None:
         with Scope(self._compiled).held():  # Dynamo guards on the modules' switches
             super()._run_generation_loop(*args, **kwargs)
@@ -175,11 +172,8 @@ class PagedManager(ContinuousBatchingManager):
     def rehearsals(self, longest: int) -> list[Callable[[], None]]:
         """For warm-up. The model then keeps this manager's pools for later ones."""
         self._longest, self._kept.pools, self._kept.user = longest, None, lambda: None
-        processor, kept, settings = (
-            self._get_batch_processor(),
-            self._kept,
-            self.continuous_batching_config,
-        )
+        processor = self._get_batch_processor()
+        kept, settings = self._kept, self.continuous_batching_config
         engine, forks = processor.engine, self.num_return_sequences > 1
         kept.pools, kept.requests = engine.pools, settings.max_requests_per_batch
         for _, *pair in engine.pools.layers.values():

@@ -93,4 +93,4 @@ def _check(state: RequestState, vocabulary: int) -> None:
     for name, value in state.logit_processor_kwargs.items():
         low, high = _RANGES.get(name, (None, None))
         if low is not None and high is not None and not low <= value <= high:
-            raise ConfigError(f"{name} must be from {low:g} to {high:g}, not {value!r}")
+            raise ConfigError(f"{name} must be from {low} to {high}, not {value!r}")

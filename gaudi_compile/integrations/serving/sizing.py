@@ -13,7 +13,7 @@ from torch import nn
 from gaudi_compile.caches import CACHES
 from gaudi_compile.compiler.buckets import power_below
 from gaudi_compile.errors import ConfigError
-from gaudi_compile.integrations.serving.ladders import LEAST, blocks_for
+from gaudi_compile.integrations.serving.ladders import LEAST, MOST_TOKENS, blocks_for
 from gaudi_compile.integrations.serving.layout import SLACK, Layout
 from gaudi_compile.integrations.serving.traced import Pools
 from gaudi_compile.targets import memory
@@ -55,20 +55,21 @@ def capacities_for(
     windows = [window or math.inf for window in layout.windows.values()]
     per_request = blocks_for(int(min(longest or 2**24, max(windows))), page)
     wanted = 2 * power_below(math.ceil(SLACK * requests * per_request))
+    plenty = 8 * wanted  # where so many fit, memory is taken to be no constraint
     before = kept.capacities if kept.page == page else []
     if kept.pools and before and not kept.user():
         return before  # what warm-up compiled for, and what is allocated
 
     def fitting() -> int:
-        sizes = (getattr(text_config, name, 0) for name in ("hidden_size", "vocab_size"))
-        step = 2048 * _HIDDEN_STATES * next(sizes) * layout.dtype.itemsize
-        step += requests * _LOGIT_BYTES * next(sizes)
+        width, vocabulary = (getattr(text_config, f"{x}_size", 0) for x in ("hidden", "vocab"))
+        step = MOST_TOKENS * _HIDDEN_STATES * width * layout.dtype.itemsize
+        step += requests * _LOGIT_BYTES * vocabulary
         share = settings.max_memory_percent
         free = memory.free(layout.device, share or CARD_SHARE, share or HOST_SHARE) - step
         layers = len(layout.layers)  # a step may gather one layer's blocks
-        return layout.most_blocks(free * layers / (layers + 2), page, requests, 8 * wanted)
+        return layout.most_blocks(free * layers / (layers + 2), page, requests, plenty)
 
-    if layout.device.type != "cpu" and fitting() < 8 * wanted:
+    if layout.device.type != "cpu" and fitting() < plenty:
         settle()
     most = fitting()
     if most < LEAST:
@@ -79,11 +80,8 @@ def capacities_for(
     found = layout.capacities(min(most, wanted), page, requests)
     room = 1.05 * layout.bytes(layout.capacities(most, page, requests), page)
     is_enough = before and all(old >= 0.95 * new for old, new in zip(before, found, strict=True))
-    return (
-        before
-        if is_enough and (most == 8 * wanted or layout.bytes(before, page) <= room)
-        else found
-    )
+    does_fit = is_enough and (most == plenty or layout.bytes(before, page) <= room)
+    return before if does_fit else found
 
 
 def _stated(layout: Layout, settings: Any) -> int:

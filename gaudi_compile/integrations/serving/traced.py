@@ -100,19 +100,24 @@ def decode(
     tokens: Tensor,
     listed: Sequence[Tensor],
     in_order: Sequence[bool],
+    is_verified: bool,
 ) -> tuple[Tensor, Tensor]:
-    """One token of each request. A kind of layer that is ``in_order`` reads its first blocks."""
-    rows, page = tokens.shape[0], pools.page
+    """One token of each request. A kind of layer that is ``in_order`` reads its first blocks.
+
+    A padded row has no block, and may compute anything. For ``verify`` a real row stands in for it.
+    """
+    rows, page, real = tokens.shape[0], pools.page, tokens[:, REQUEST] if is_verified else None
     masks = [gaudi.page_mask(x[:, OWNER], x[:, FILLED], rows, page, pools.dtype) for x in listed]
 
     def exchange(kind: int, pool: Pool, new: Tensor) -> Tensor:
+        new = new if real is None else new.index_select(2, real)
         pool.write(tokens[:, SLOT + kind], pool.held(new))
         blocks = None if in_order[kind] else listed[kind][:, BLOCK]
         return pool.real(
             gaudi.read_pages(pool.slots, blocks, listed[kind].shape[0], page), new.dtype
         )
 
-    return _forward(module, path, pools, tokens, masks, exchange, None)
+    return _forward(module, path, pools, tokens, masks, exchange, real)
 
 
 def _forward(
