@@ -104,12 +104,12 @@ def run(
         return app
 
     def log_and_limit(
-        handler: object, name: str, engine: object, inputs: Any, settings: Any, *others: object
+        name: str, engine: object, inputs: Any, settings: Any, *others: object
     ) -> None:
         """Only here does a handler show both. An answer would otherwise fail at the limit."""
         room = longest - prompt_length(inputs)
         settings["max_new_tokens"] = min(settings["max_new_tokens"], room)
-        _log_request(handler, name, engine, inputs, settings, *others)
+        _log_request(name, engine, inputs, settings, *others)
 
     class Compiled(Serve):
         def run(self) -> None:
@@ -119,7 +119,7 @@ def run(
     try:
         with (
             replaced(routes, "build_server", with_clear_errors),
-            replaced(BaseHandler, "_log_request", log_and_limit),
+            replaced(BaseHandler, "_log_request", staticmethod(log_and_limit)),
         ):
             Compiled(loader.name, continuous_batching=True, max_model_len=longest)
     except RuntimeError as error:  # that of the model's process, as text

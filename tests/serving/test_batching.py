@@ -297,7 +297,7 @@ def test_verify_passes_with_padded_rows(device):
     check(one_layer(device), prompts(5, 5, 5), 3, {"verify": True})
 
 
-@by_default_on("cpu")
+@pytest.mark.not_on("emulator", reason="transformers replaces other backends on a Gaudi")
 def test_settings_that_need_earlier_tokens_are_named_and_another_threads_compile_is_harmless(
     device,
 ):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gaudi_compile.compat.trees import tree_leaves
 
@@ -13,9 +14,10 @@ KEYS = 53  # a number of keys that is no model's width
 
 
 class KeyOrder(torch.overrides.TorchFunctionMode):
-    """Watches a call that has ``KEYS`` keys, for a tensor with that axis that none of them made."""
+    """Watches a call with ``KEYS`` keys, for a tensor of that length that is not made from them."""
 
-    is_used = False
+    def __init__(self) -> None:
+        self.is_used, self._from_keys = False, WeakIdKeyDictionary()
 
     def __torch_function__(
         self,
@@ -24,16 +26,19 @@ class KeyOrder(torch.overrides.TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        result = func(*args, **kwargs or {})
-        self.is_used |= _has_keys(result) and not _has_keys((args, kwargs))
+        result, given = func(*args, **kwargs or {}), _tensors((args, kwargs))
+        if any(x in self._from_keys or KEYS in x.shape for x in given):
+            self._from_keys.update(dict.fromkeys(_tensors(result)))
+        elif func not in (torch.zeros, torch.empty):
+            self.is_used |= any(KEYS in x.shape for x in _tensors(result))
         return result
 
     def lengthened(self, new: Tensor) -> Tensor:
         """Keys or values, as a cache would give them."""
-        was_used, cached = self.is_used, new[:, :, :1].repeat(1, 1, KEYS, 1)
-        self.is_used = was_used
-        return cached
+        first = new[:, :, :1]
+        self._from_keys[first] = None
+        return first.repeat(1, 1, KEYS, 1)
 
 
-def _has_keys(values: object) -> bool:
-    return any(isinstance(x, Tensor) and KEYS in x.shape for x in tree_leaves(values))
+def _tensors(values: object) -> list[Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
