@@ -11,6 +11,10 @@ class ConfigError(GaudiCompileError, ValueError):
     """A bad option, or a bad file that an option names."""
 
 
+class Unmet(GaudiCompileError, ValueError):
+    """A call's inputs fail a check that the compiled code makes of them."""
+
+
 class GaudiCompileWarning(UserWarning):
     """The result is right, but something was not optimised."""
 

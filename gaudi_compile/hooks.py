@@ -20,6 +20,7 @@ from gaudi_compile.compat import (
 from gaudi_compile.integrations import (
     eager_experts,
     generation,
+    media,
     output_capturing,
     scans,
     transformers_compile,
@@ -40,6 +41,7 @@ HOOKS: dict[Callable[[], None], str] = {
     module_hooks.install: "a hook that is added to a module after its first call is ignored",
     module_paths.install: "after a graph break, modules are named from where their fragment starts",
     output_capturing.install: "the first call that asks for hidden states is compiled in fragments",
+    media.install: media.WITHOUT,
     scans.install: "the scans of hybrid models are not fused, and are traced for each length",
     functools.partial(
         early_options.install, pinned

@@ -8,6 +8,8 @@ specialised by a guard, or padded when it need not be.
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,10 +18,20 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from gaudi_compile.compat.frames import tracing_for_us
 
 # transformers' sliding-window caches count their tokens in these Python ints.
-_COUNTERS = (".cumulative_length", ".cumulative_length_int")
+_COUNTERS = (".cumulative_length", ".cumulative_length_int", "_varies_in_n']")
+_STATED = re.compile(r"_varies_in_(\w*)'\]$")
+
+
+def name_with(axes: Collection[int | None], name: str) -> str:
+    """A name for an argument that says which of its axes vary. A number has the axis ``None``."""
+    return f"{name}_varies_in_{''.join(sorted('n' if axis is None else str(axis) for axis in axes))}"
 
 
 def _varying_axes(tensor: torch.Tensor, name: str) -> tuple[int, ...]:
+    if stated := _STATED.search(name):
+        return tuple(map(int, stated[1]))
+    if tensor.ndim == 3 and name.endswith("['position_ids']"):  # [axes, batch, length]
+        return (1, 2)
     is_mask = tensor.dtype == torch.bool or "mask" in name
     if tensor.ndim == 4:  # [batch, heads, length, width], or a mask [batch, heads, queries, keys]
         return (0, 2, 3) if is_mask else (0, 2)
@@ -43,7 +55,7 @@ def install() -> None:
             for axis in _varying_axes(tensor, source.name):
                 if axis not in marked_static and context.dynamic_sizes[axis] != DimDynamic.UNBACKED:
                     context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
-            if tensor.ndim == 4 and tensor.is_floating_point():
+            if tensor.ndim == 4 and tensor.is_floating_point() and not _STATED.search(source.name):
                 # In a view of a KV slab this stride follows the slab's capacity.
                 context.dynamic_strides[1] = DimDynamic.DYNAMIC
         return context

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -20,6 +22,7 @@ _TRANSFORMS = {
     "_jvp_increment_nesting": ("_jvp_decrement_nesting", "torch.func.jvp"),
     "_enter_dual_level": ("_exit_dual_level", "forward-mode gradients"),
 }
+BEFORE_VMAP = "lazy_load_decompositions"
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _ALLOW_REQUIRES_GRAD = "set_inplace_requires_grad_allowed"
 
@@ -68,6 +71,34 @@ def transforms(graph: fx.Graph) -> Iterator[tuple[str, list[fx.Node]]]:
             if name(node) == closers[-1] and closers.pop() and not closers:
                 yield _TRANSFORMS[name(inside[0])][1], inside
                 inside = []
+
+
+@dataclass(frozen=True)
+class VmapNest:
+    """``vmap`` within ``vmap``, each over the first axis of one tensor. The outermost is first."""
+
+    sizes: list[fx.node.Argument]
+    inputs: list[fx.Node]  # each takes an entry of its tensor
+    body: list[fx.Node]
+    results: list[fx.Node]  # each stacks the one before it, so here the innermost is first
+
+    @classmethod
+    def of(cls, nodes: list[fx.Node]) -> VmapNest | None:
+        steps = ("_vmap_increment_nesting", "_add_batch_dim", "_remove_batch_dim")
+        opened, inputs, results = ([n for n in nodes if name(n) == step] for step in steps)
+        is_nest = (
+            len(opened) == len(inputs) == len(results) > 0
+            and [n.args[1:] for n in inputs] == [(0, level + 1) for level in range(len(inputs))]
+            and all(n.args[3] == 0 for n in results)
+            and all(list(a.users) == [b] for a, b in itertools.pairwise(results))
+            and not any(n.args[0] in nodes for n in inputs)
+        )
+        body = [node for node in nodes if not is_transform_plumbing(node)]
+        return cls([n.args[0] for n in opened], inputs, body, results) if is_nest else None
+
+
+def is_mapped(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
 
 
 def is_transform_plumbing(node: fx.Node) -> bool:

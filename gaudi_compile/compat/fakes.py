@@ -55,12 +55,14 @@ class _AnyGroupedMatmul(torch.overrides.TorchFunctionMode):
 
 
 @contextmanager
-def pretending(model: torch.nn.Module) -> Iterator[None]:
+def pretending(model: torch.nn.Module, mode: Any = None) -> Iterator[None]:
     """Nothing is computed inside, and any fake that a module stores there is taken out again."""
     tables = [table for part in model.modules() for table in (vars(part), part._buffers)]
     before = list(map(dict, tables))
     weights = [local(weight) for weight in model.parameters()]
-    mode = mode_of(weights) if are_in_use(weights) else FakeTensorMode(allow_non_fake_inputs=True)
+    if mode is None:
+        is_fake_model = are_in_use(weights)
+        mode = mode_of(weights) if is_fake_model else FakeTensorMode(allow_non_fake_inputs=True)
     try:
         with mode, _AnyGroupedMatmul():
             yield

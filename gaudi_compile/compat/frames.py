@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +25,20 @@ _state = threading.local()
 
 def tracing_for_us() -> bool:
     return getattr(_state, "ours", False)
+
+
+def is_merging() -> bool:
+    return getattr(_state, "is_merging", False)
+
+
+@contextmanager
+def merging() -> Iterator[None]:
+    """For a call that merges media into text. Its traces go on past a selection by a mask."""
+    before, _state.is_merging = is_merging(), True
+    try:
+        yield
+    finally:
+        _state.is_merging = before
 
 
 def install() -> None:
@@ -43,6 +59,8 @@ def install() -> None:
                 config.accumulated_recompile_limit, 4 * RECOMPILE_LIMIT
             ),
         }
+        if is_merging():
+            limits |= {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
         before, _state.ours = tracing_for_us(), True
         try:
             with config.patch(limits), convert_frame.compile_lock, rare_collections():

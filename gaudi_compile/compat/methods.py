@@ -12,9 +12,10 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from gaudi_compile.compat import bytecode, fetched_parts, module_calls, threads, uncompiled
@@ -22,6 +23,8 @@ from gaudi_compile.compat.identity import is_ours
 from gaudi_compile.compat.module_calls import Call, CompiledModel, Scope
 
 _MODEL = "_gaudi_model"
+# Each is told of a module that is compiled. It gives whether calls must go through AROUND_CALLS.
+ON_MODULE: list[Callable[[Module], bool]] = []
 
 
 def _resumed(scope: Scope, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
@@ -125,12 +128,27 @@ def _property_that_uses_a_part(root: Module, name: str) -> Call | None:
     return getter if any(part in root._modules for part in names) else None
 
 
+def _announce(root: Module) -> bool:
+    return any([listener(root) for listener in ON_MODULE])
+
+
+def _with_around_calls(model: CompiledModel, forward: Call) -> Call:
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not module_calls.is_outermost():
+            return forward(*args, **kwargs)
+        return model.around(model.root, lambda given, named: forward(*given, **named), args, kwargs)
+
+    return call
+
+
 def _compile_in_place(root: Module, context: Any) -> Call:
     """Do ``Module.compile`` for this backend: give every module a switch, and return the root's.
 
     The switches are never released. Those of the parts do nothing once the root's is replaced.
     """
     model = CompiledModel(root, context)
+    _announce(root)
     alive = weakref.ref(model)
     forwards = {
         name
@@ -152,6 +170,7 @@ def install() -> None:
 
     module_calls.install()
     get, wrap = OptimizedModule.__getattr__, OptimizeContext.__call__
+    initialize = OptimizedModule._initialize
 
     @functools.wraps(get)
     def get_compiled(self: Any, name: str) -> Any:
@@ -175,5 +194,13 @@ def install() -> None:
             return _compile_in_place(root, self)
         return wrap(self, function)
 
+    @functools.wraps(initialize)
+    def initialize_with_listeners(self: Any) -> None:
+        initialize(self)
+        if is_ours(getattr(self.dynamo_ctx, "callback", None)) and _announce(self._orig_mod):
+            model = CompiledModel(self._orig_mod, self.dynamo_ctx)
+            self.forward = _with_around_calls(model, self.forward)
+
+    OptimizedModule._initialize = initialize_with_listeners  # type: ignore[method-assign]
     OptimizedModule.__getattr__ = get_compiled  # type: ignore[method-assign]
     OptimizeContext.__call__ = wrap_with_parts  # type: ignore[method-assign,assignment]

@@ -21,6 +21,7 @@ from torch.nn import Module
 
 from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import uncompiled
+from gaudi_compile.compat.patching import replaced
 from gaudi_compile.errors import GaudiCompileError
 
 Path = tuple[str, ...]
@@ -34,10 +35,37 @@ lock = threading.RLock()  # a dropped generator releases its switches from the g
 class _Thread(threading.local):
     scopes: tuple[Scope, ...] = ()
     is_in_dynamo = False
+    takes_calls: Call | None = None  # of modules, in the place of Dynamo
     works_for: Scope | None = None  # whose method started this thread
 
 
 _thread = _Thread()
+# Each takes the model, the module, the arguments, the keywords and a function that makes the call.
+AROUND_CALLS: list[Call] = []
+
+
+def is_outermost() -> bool:
+    """Whether this thread is neither in a compiled call nor in one that ``taken_by`` gave away."""
+    return not _thread.is_in_dynamo and not _thread.takes_calls
+
+
+@contextmanager
+def taken_by(function: Call) -> Iterator[None]:
+    """In the block, ``function(module, args, kwargs)`` makes each call that would be compiled."""
+    with replaced(_thread, "takes_calls", function):
+        yield
+
+
+@contextmanager
+def as_stock() -> Iterator[None]:
+    """In the block, no switch compiles a call."""
+    with replaced(_thread, "is_in_dynamo", True):
+        yield
+
+
+def call_stock(module: Module, args: Any, kwargs: Any) -> Any:
+    """Past the module's own switch."""
+    return module._call_impl(*args, **kwargs)
 
 
 def _call(function: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +134,15 @@ class CompiledModel:
         path = self.path(module)
         if path is None:
             return (forward or module._call_impl)(*args, **kwargs)
+        return self.around(module, functools.partial(self._call, module, path, forward), args, kwargs)
+
+    def around(self, module: Module, call: Call, args: Any, kwargs: Any) -> Any:
+        """Gives ``call(args, kwargs)``, where that is a compiled call of ``module``."""
+        for each in AROUND_CALLS:
+            call = functools.partial(each, self, module, call=call)
+        return call(args, kwargs)
+
+    def _call(self, module: Module, path: Path, forward: Call | None, args: Any, kwargs: Any) -> Any:
         function = forward or module._call_impl
         if path or _is_torchs(type(module).forward):
             function = own_copy(
@@ -157,6 +194,8 @@ class Switch:
         module: Any = self.module()
         if not torch.compiler.is_dynamo_compiling() and not _thread.is_in_dynamo:
             model = self.model(module)
+            if model is not None and _thread.takes_calls:
+                return _thread.takes_calls(module, args, kwargs)
             if model is not None:
                 return model.call(module, None, args, kwargs)
         return (self.before or module._call_impl)(*args, **kwargs)
@@ -164,7 +203,8 @@ class Switch:
     def model(self, module: Module) -> CompiledModel | None:
         for scope in _thread.scopes:
             if id(module) in scope.members:
-                scope.notice(module)
+                if not _thread.takes_calls:
+                    scope.notice(module)
                 return scope.model
         return self.in_place() or (fetched(self) if (fetched := self.fetched) else None)
 
@@ -182,7 +222,7 @@ def _switched_forward(stock: Call) -> Call:
 
     @functools.wraps(stock)
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and not _thread.is_in_dynamo:
+        if not torch.compiler.is_dynamo_compiling() and is_outermost():
             switch: Any = vars(self).get(SLOT)
             is_direct = isinstance(switch, Switch) and not _is_called_by_its_module()
             if is_direct and (model := switch.model(self)):

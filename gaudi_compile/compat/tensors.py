@@ -51,3 +51,8 @@ def with_varying_rows(tensor: torch.Tensor) -> torch.Tensor:
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     vars(tensor)["_dynamo_static_indices"] = set(range(1, tensor.ndim))
     return tensor
+
+
+def become(blank: torch.Tensor, real: torch.Tensor) -> None:
+    """Makes the Python object ``blank`` show the storage of ``real``."""
+    blank.data = real

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from gaudi_compile.compiler.buckets import (
     batch_ladder,
     has_default_lengths,
+    image_ladder,
     length_ladder,
     power_below,
     prompt_ladder,
@@ -23,7 +24,9 @@ from gaudi_compile.compiler.step_bytes import FIXED_BYTES, StepBytes
 from gaudi_compile.ir import Size
 from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.plan import Plan
+from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.options import Options
+from gaudi_compile.passes.pad.segments import band_for
 
 Rounding = Callable[[int], int]
 
@@ -33,6 +36,7 @@ _FINEST_LENGTH, _FINEST_BATCH = 32, 4
 _TYPICAL_CONTEXT = 2048  # a batch's bucket must not change as its cache grows
 _TIGHT, USABLE = 0.85, 0.99  # shares of the device's memory
 _KINDS = ("batch", "length", "cache")
+_IN_A_TOWER = (("batch", "images"), ("length", "patches"))
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,9 @@ class Bucketing:
             for atom in plan.axes.atoms
         ]
         self._followers = self._find_followers()
+        places = {atom: at for at, atom in enumerate(plan.axes.atoms)}
+        self._ties = {places[atom]: tie for atom, tie in plan.ties.items()}
+        self._segments = {places[atom]: total for atom, total in plan.segments.items()}
         self._ladders: dict[tuple[int, int, Warmed | None], Ladders] = {}
 
     def _find_followers(self) -> dict[int, tuple[int, Callable[[int], list[int]]]]:
@@ -114,21 +121,40 @@ class Bucketing:
             (most,) = value_at(key[leader])
             if most >= atoms[at]:
                 key[at] = most if most > key[leader] else min(ladders.length(most), key[leader])
+        for at, (size, more) in self._ties.items():
+            most = self._size(size, key) + more
+            key[at] = most if most >= atoms[at] else key[at]
+        for at, total in self._segments.items():
+            key[at] = band_for(atoms[at], self._size(total, atoms), self._size(total, key))
         return tuple(key)
+
+    def _size(self, size: Size, values: Sequence[int]) -> int:
+        """Given the atoms or a key."""
+        atoms, factors = self._plan.axes.atoms, self._plan.axes.factors(size)
+        return math.prod(values[atoms.index(f)] if is_symbolic(f) else f for f in factors)
 
     def volume(self, sizes: Sequence[int]) -> int:
         """Of the atoms or of a key. The two together give the share of padding."""
-        return math.prod(size for at, size in enumerate(sizes) if at not in self._followers)
+        derived = (self._followers, self._ties, self._segments)
+        return math.prod(n for at, n in enumerate(sizes) if not any(at in each for each in derived))
 
     def name(self, key: Sequence[int]) -> str:
         """Such as "decode: batch 4, length 128, cache 128"."""
-        sizes = dict.fromkeys(zip(self._kinds, key, strict=True))
+        own = [at for at in range(len(key)) if at not in self._ties and at not in self._segments]
+        sizes = dict.fromkeys((self._kinds[at], key[at]) for at in own)
+        if self._plan.is_tower:
+            parts = [f"{name} {n}" for wanted, name in _IN_A_TOWER for kind, n in sizes if kind == wanted]
+            parts += [f"segments {key[at]}" for at in self._segments if key[at]]
+            return f"tower: {', '.join(dict.fromkeys(parts)) or 'fixed sizes'}"
         parts = [f"{kind} {n}" for wanted in _KINDS for kind, n in sizes if kind == wanted]
         stage = "decode" if self._plan.is_decode else "forward"
         return f"{stage}: {', '.join(parts) or 'fixed sizes'}"
 
     def ladders(self, batch: int, final_length: int, warmed: Warmed | None) -> Ladders:
         """``batch`` is that of the caches, and ``final_length`` is 0 if it is not known."""
+        if self._plan.is_tower:
+            options = self._options
+            return Ladders(image_ladder(options), prompt_ladder(options), self.coarse_lengths, 0)
         key = (batch, final_length, warmed)
         if key not in self._ladders:
             if len(self._ladders) > 4096:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import sympy
 
-from gaudi_compile.ir.spec import Size, is_symbolic
+from gaudi_compile.ir.spec import Size, is_symbolic, product
 from gaudi_compile.options import Options
+
+_FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -71,3 +73,18 @@ def batch_symbols(shapes: Sequence[Sequence[Size]]) -> frozenset[sympy.Symbol]:
 
     leading = symbols(shape[0] for shape in shapes if len(shape) > 1)
     return frozenset(leading - symbols(size for shape in shapes for size in shape[1:]))
+
+
+def image_symbols(shapes: Sequence[Sequence[Size]]) -> frozenset[sympy.Symbol]:
+    """In a tower, what leads a shape is patches, unless each entry has many rows of its own."""
+    inner = [(shape, product(shape[1:-1])) for shape in shapes]
+    leading = [shape[:2] for shape, rows in inner if is_symbolic(rows) or rows > _FEW_ROWS]
+    return batch_symbols(shapes) & batch_symbols(leading)
+
+
+def image_ladder(options: Options) -> Callable[[int], int]:
+    """A tower costs in proportion to its images, so past 8 each doubling has up to 4 rungs."""
+    coarse = batch_ladder(options)
+    if options.batch_buckets:
+        return coarse
+    return lambda n: coarse(n) if n <= 8 else round_up(n, max(power_below(n - 1) // 4, 4))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+import torch
 from torch import fx
 
-from gaudi_compile.compiler.buckets import batch_symbols, length_ladder
-from gaudi_compile.ir import facts, is_op, shape
+from gaudi_compile.compiler.buckets import batch_symbols, image_symbols, length_ladder
+from gaudi_compile.compiler.ties import tied_sizes
+from gaudi_compile.ir import Size, facts, is_op, shape, spec
 from gaudi_compile.ir.axes import Axes
 from gaudi_compile.ir.graphs import copy_of, inputs
 from gaudi_compile.ir.plan import Captured, Plan, exact_symbols
+from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.ops import RECURRENT, Attention, PagedAttention
 from gaudi_compile.options import Options
 from gaudi_compile.passes import pipeline
@@ -37,6 +41,7 @@ def make_plan(
     target: Capabilities,
     findings: GraphReport,
     after_pass: Callable[[str, fx.Graph], None],
+    is_tower: bool = False,
 ) -> Plan:
     """A plan for this call, and for all others whose sizes are equal where this call's are.
 
@@ -62,13 +67,16 @@ def make_plan(
     pipeline.run(stage, lambda name: after_pass(name, graph))
     findings.rewrites = count_rewrites(graph, stage.groups)
     given = inputs(captured.graph)
-    batches = batch_symbols([list(map(equal.resolve, shape(node))) for node in given])
+    shapes = [list(map(equal.resolve, _by_row(node))) for node in given]
+    batches = image_symbols(shapes) if is_tower else batch_symbols(shapes)
     exact = calling.symbols if is_paged(graph) else exact_symbols(stage.groups, stage.extents)
+    axes, segments = Axes.of(graph, exact), _segments(graph)
+    segments = {longest: total for longest, total in segments.items() if longest not in axes.atoms}
     return Plan(
         graph=graph,
         calling=calling,
         equalities=equal.pairs,
-        axes=Axes.of(graph, exact),
+        axes=replace(axes, atoms=[*axes.atoms, *segments]),
         batch_symbols=batches,
         rows_are_independent=rows_are_independent(graph, batches),
         groups=stage.groups,
@@ -76,7 +84,22 @@ def make_plan(
         is_decode=_takes_one_token(graph),
         a_weight=next(map(facts.argument_of, filter(facts.is_weight, given)), None),
         findings=findings,
+        requirements=stage.requirements,
+        is_tower=is_tower,
+        ties=tied_sizes(graph, axes),
+        segments=segments,
     )
+
+
+def _by_row(node: fx.Node) -> Sequence[Size]:
+    """Positions on several axes come as ``[axes, batch, length]``."""
+    sizes, is_integer = shape(node), spec(node).dtype == torch.int64
+    return sizes[1:] if is_integer and len(sizes) == 3 and sizes[0] in (1, 3, 4) else sizes
+
+
+def _segments(graph: fx.Graph) -> dict[Size, Size]:
+    calls = map(Attention.of, Attention.find(graph))
+    return {call.longest: shape(call.k)[2] for call in calls if is_symbolic(call.longest)}
 
 
 def _takes_one_token(graph: fx.Graph) -> bool:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by model
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _POSITION_OFFSET = 4  # some models start to count their positions at 2
+_TOKEN_TYPES = "token_type_ids"  # how such names end; all new tokens get the same type
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
@@ -93,7 +94,7 @@ class DecodeLoop:
             or self._ids.device != model.device
         ):
             raise StockStep("the ids are not a matrix of int64 on the model's device")
-        if any(name.endswith(("token_type_ids", "cache_position")) for name in self._kwargs):
+        if any(name.endswith("cache_position") for name in self._kwargs):
             raise StockStep("an input other than the ids, the mask and the positions grows")
         if any(_is_static(self._kwargs.get(name)) for name in CACHE_NAMES):
             raise StockStep("the cache is a static one, which a step past the end would write to")
@@ -102,6 +103,7 @@ class DecodeLoop:
 
     def _only_passes_on(self) -> bool:
         changing = [name for name in (*self._names[1:], *CACHE_NAMES) if name in self._kwargs]
+        changing += [name for name in self._kwargs if name.endswith(_TOKEN_TYPES)]
         return only_passes_on(self._model, self._kwargs, changing)
 
     def run(self) -> object:
@@ -132,6 +134,10 @@ class DecodeLoop:
     def _go_on(self) -> None:
         """Take one step through the model's own call, and then as many as can follow it."""
         inputs = self._inputs()
+        types = (x for name, x in inputs.items() if name.endswith(_TOKEN_TYPES))
+        if any(isinstance(x, Tensor) and x.shape[-1] != 1 for x in types):
+            events.stock_loop_ran("an input other than the ids, the mask and the positions grows")
+            self._is_refused = True
         if self._is_refused or hooks_run_by(self._model):
             self._finish_as_stock(self._call_model(inputs))
             return

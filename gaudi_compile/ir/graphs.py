@@ -74,6 +74,15 @@ def ancestors(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     return sorted(seen)
 
 
+def only_for(results: Sequence[fx.Node]) -> fx.Graph:
+    """A new graph that gives these nodes, and computes nothing else."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in ancestors(results):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in dict.fromkeys(results)))
+    return graph
+
+
 def prune(graph: fx.Graph) -> None:
     """Remove the nodes that nothing uses."""
     for node in reversed(graph.nodes):

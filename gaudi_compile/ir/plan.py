@@ -78,6 +78,12 @@ class Plan:
     is_decode: bool
     a_weight: int | None  # an argument by which to tell one model from another
     findings: GraphReport  # what the passes rewrote and refused
+    requirements: fx.Graph | None  # which raises for inputs that the traced code would refuse
+    is_tower: bool  # so that its batch is of images, and its lengths are in patches
+    # The atoms that take another size's bucket, plus a number.
+    ties: Mapping[Size, tuple[Size, int]]
+    # The atoms that are the longest of some packed segments, each with the segments' total.
+    segments: Mapping[Size, Size]
 
     @property
     def slabs(self) -> list[Slab]:

@@ -15,6 +15,7 @@ from gaudi_compile.ops.library import BODIES, FUSED, FusedOp, gaudi
 from gaudi_compile.ops.moe import Moe, MoePeaks
 from gaudi_compile.ops.paged import PagedAttention, PageMask, ReadPages
 from gaudi_compile.ops.projections import Projections
+from gaudi_compile.ops.requirement import Requirement
 from gaudi_compile.ops.rms_norm import RmsNorm
 from gaudi_compile.ops.rope import Rope
 from gaudi_compile.ops.short_conv import ShortConv
@@ -51,6 +52,7 @@ __all__ = [
     "Projections",
     "Quantize",
     "ReadPages",
+    "Requirement",
     "RmsNorm",
     "Rope",
     "SelectiveScan",

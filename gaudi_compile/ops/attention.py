@@ -22,6 +22,10 @@ class Attention(FusedOp[T]):
     ``[B, H, Q, 1]``, adds one logit to the softmax's denominator. A query that sees no key gives
     zeros.
 
+    With ``bounds``, the one sequence is segments that are packed end to end, and a token sees only
+    its own. They are where each starts and the last ends, and none is longer than ``longest``.
+    Padding turns them into a batch and a mask, so no kernel gets them either.
+
     With ``replaces_below``, the score of a hidden key is replaced, so the key may hold anything.
     An entry of an additive mask that is at most this number hides its key, and is itself the score.
 
@@ -41,6 +45,8 @@ class Attention(FusedOp[T]):
     fp8_limit: float = 0.0
     replaces_below: float | None = field(default=None, kw_only=True)
     window: int | None = field(default=None, kw_only=True)
+    bounds: T | None = field(default=None, kw_only=True)
+    longest: int = field(default=0, kw_only=True)
 
     def body(self: Attention[Tensor]) -> Tensor:
         if self.fp8_scales is None:
@@ -58,11 +64,13 @@ class Attention(FusedOp[T]):
     @staticmethod
     def examples(draw: Numbers) -> list[Attention[Tensor]]:
         qkv = draw.heads(4, 3), draw.heads(2, 5), draw.heads(2, 5, 6)
+        (q, k, v), bounds = [draw(1, 2, 5, 8) for _ in "qkv"], torch.tensor([0, 3, 5])
         return [
             Attention(*qkv, None, 0.3, True, None, None),
             Attention(*qkv, draw(2, 1, 3, 5) > 0, 0.3, False, None, None),
             Attention(*qkv, draw(1, 4, 1, 5), 0.3, False, 2.0, draw(4)),
             Attention(*qkv, None, 0.3, False, None, draw(2, 4, 3, 1)),
+            Attention(q, k, v, None, 0.3, False, None, None, bounds=bounds, longest=3),
         ]
 
 
@@ -78,6 +86,8 @@ class AttentionPeaks(FusedOp[T]):
     softcap: float | None
     sinks: T | None
     window: int | None = field(default=None, kw_only=True)
+    bounds: T | None = field(default=None, kw_only=True)
+    longest: int = field(default=0, kw_only=True)
 
     def body(self: AttentionPeaks[Tensor]) -> Tensor:
         return _probabilities(self, self.q, self.k, None).amax(-1).float()
@@ -133,7 +143,16 @@ def masked_scores(
     if a.causal:
         visible = causal_mask(scores.shape[2], scores.shape[3], scores.device, a.window)
         scores = scores.masked_fill(~visible, -torch.inf)
+    if a.bounds is not None:
+        numbers = segment_numbers(a.bounds, scores.shape[3])
+        scores = scores.masked_fill(numbers[:, None] != numbers, -torch.inf)
     return scores
+
+
+def segment_numbers(bounds: Tensor, tokens: int) -> Tensor:
+    """Each token's segment, from 1. What lies past the last bound is one more."""
+    places = torch.arange(tokens, dtype=bounds.dtype, device=bounds.device)
+    return torch.searchsorted(bounds, places, right=True)
 
 
 def causal_mask(queries: int, keys: int, device: torch.device, window: int | None = None) -> Tensor:

@@ -28,6 +28,7 @@ from gaudi_compile.passes.outline import outline
 from gaudi_compile.passes.ownership import merge_and_own_results, name_each_result
 from gaudi_compile.passes.pad import pad
 from gaudi_compile.passes.paging import is_paged, page_attention
+from gaudi_compile.passes.requirements import take_out_requirements
 from gaudi_compile.passes.slabs import place_in_slabs
 from gaudi_compile.passes.split import split
 from gaudi_compile.passes.stages import Capturing, Lowering, Outlining, Planning, Specialising
@@ -100,6 +101,7 @@ PASSES: list[Pass[Any]] = [
     Pass(Planning, "unify", lambda s: unify(s.graph, s.equal)),
     # Again, since equal sizes show more that does nothing.
     Pass(Planning, "canonicalize", lambda s: canonicalize(s.graph)),
+    Pass(Planning, "requirements", lambda s: take_out_requirements(s.graph), "requirements"),
     Pass(Planning, "fuse", lambda s: fuse(s.graph, s.findings)),
     Pass(Planning, "page", lambda s: page_attention(s.graph, s.findings)),
     Pass(

@@ -14,7 +14,7 @@ from torch import fx
 
 from gaudi_compile.ir import Builder, Size, aten, facts, is_op, prune, shape, spec
 from gaudi_compile.ir.builder import resized
-from gaudi_compile.ir.graphs import ancestors, merge_repeats
+from gaudi_compile.ir.graphs import ancestors, only_for, merge_repeats
 from gaudi_compile.ir.nodes import (
     has_effect,
     integer,
@@ -72,7 +72,7 @@ def trim_static_caches(graph: fx.Graph, shortest: int, report: GraphReport) -> l
             mask = b.slice(mask, 3, 0, length)
         k, v = (_cut(b, x, 2, length) or x for x in (k, v))
         replace(attention, k=k, v=v, mask=mask).store(node)
-    extents = [Extent(symbols[keys], keys, _probe(found)) for keys, found in masks.items()]
+    extents = [Extent(symbols[keys], keys, only_for(found)) for keys, found in masks.items()]
     prune(graph)
     merge_repeats(graph)
     return extents
@@ -119,14 +119,6 @@ def _why_not_cut(b: Builder, k: fx.Node, v: fx.Node) -> str:
     if not is_op(write, aten.index_copy):
         return "a preallocated cache is not written with index_copy_"
     return f"the {name} are changed after they leave a preallocated cache"
-
-
-def _probe(masks: list[fx.Node]) -> fx.Graph:
-    probe, copies = fx.Graph(), {}  # type: ignore[var-annotated]
-    for node in ancestors(masks):
-        copies[node] = probe.node_copy(node, copies.__getitem__)
-    probe.output(tuple(copies[mask] for mask in dict.fromkeys(masks)))
-    return probe
 
 
 def _cut(b: Builder, x: fx.Node, axis: int, length: Size) -> fx.Node | None:

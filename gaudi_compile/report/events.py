@@ -58,6 +58,7 @@ class Report:
         self._failed_checks: dict[str, str] = {}
         self._loop_steps = {"steps": 0, "checked_steps": 0}
         self._stock_loop: dict[str, None] = {}
+        self._glue: dict[str, str] = {}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that JSON can hold; docs/usage.md lists the keys."""
@@ -71,6 +72,7 @@ class Report:
             },
             "hpu_graphs": dict(self._hpu_graphs),
             "decode_loop": {**self._loop_steps, "stock_loop": list(self._stock_loop)},
+            "glue": dict(self._glue),
             "failed_self_checks": dict(self._failed_checks),
             "warnings": list(self._warnings),
         }
@@ -131,6 +133,11 @@ def loop_stepped(is_checked: bool) -> None:
 def stock_loop_ran(reason: str) -> None:
     for report in _open:
         report._stock_loop[reason] = None
+
+
+def glue_ran(module: str, reason: str) -> None:
+    for report in _open:
+        report._glue[module] = reason
 
 
 def self_check_failed(kernel: str, fault: str) -> None:

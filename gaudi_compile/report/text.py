@@ -35,6 +35,8 @@ def render(report: dict[str, Any]) -> str:
         steps, checked = _count(loop["steps"], "step"), loop["checked_steps"]
         lines.append(f"decode loop: {steps} as one program, {checked} with all guards checked")
     lines += [f"stock decode loop: {reason}" for reason in loop.get("stock_loop", ())]
+    glue = report.get("glue", {}).items()
+    lines += [f"between its parts' programs, {name} ran as Python: {why}" for name, why in glue]
     lines += [f"warning: {message}" for message in report["warnings"]]
     return "\n".join(lines)
 

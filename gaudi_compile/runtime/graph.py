@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gaudi_compile.compat import autocast, dynamo_nodes, tracing
+from gaudi_compile.compat import autocast, dynamo_nodes, frames, tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.compat.traced_frame import traced_frame
 from gaudi_compile.compiler.plans import capture, make_plan
@@ -24,6 +24,8 @@ from gaudi_compile.ir.graphs import inputs, new_values
 from gaudi_compile.ir.plan import Captured
 from gaudi_compile.options import Options
 from gaudi_compile.passes.capture import odd_input, origin_of
+from gaudi_compile.passes.entrywise_vmap import without_entrywise_vmaps
+from gaudi_compile.passes.selections import without_selections
 from gaudi_compile.passes.write_back import is_cache
 from gaudi_compile.quant import ranges
 from gaudi_compile.report import GraphReport, Refusal, events
@@ -116,6 +118,8 @@ class CompiledGraph:
         self._may_be_shared = peers.are_running() and not self._not_ours and not self._is_piece
         if not self._not_ours:
             self.module = dynamo_nodes.without_training_marks(module)
+            self.module = without_entrywise_vmaps(self.module)
+            self.module = without_selections(self.module) if frames.is_merging() else self.module
         elif example_inputs is not None and not options.strict:
             with suppress(GaudiCompileError):  # for an unknown device, which the first call names
                 self._fallbacks.hand_over(example_inputs)
@@ -283,7 +287,10 @@ class CompiledGraph:
         ends_early = self.report.graph_break or ("a cut" if self._is_piece else None)
         found = GraphReport(bucketed=not exact_sizes, graph_break=ends_early)
         capabilities = self.target.capabilities
-        plan = make_plan(captured, args, values, self.options, capabilities, found, after_pass)
+        is_tower = requests.current(self.target).is_for_tower
+        plan = make_plan(
+            captured, args, values, self.options, capabilities, found, after_pass, is_tower
+        )
         setting = Setting(
             self.options, self.target, self.notes, self._number, self._peers, tools, self._frame
         )

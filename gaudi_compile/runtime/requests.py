@@ -33,6 +33,7 @@ class Request:
         Callable[[PlanRunner, Sequence[object], Sequence[int]], list[object] | None] | None
     ) = None
     sized: Sized | None = None
+    is_for_tower: bool = False
 
 
 FINDERS: list[Callable[[Target], Request | None]] = []

@@ -22,6 +22,7 @@ from gaudi_compile.distributed.peers import Alone
 from gaudi_compile.errors import StockStep, Unsupported
 from gaudi_compile.ir import Size
 from gaudi_compile.ir.arithmetic import evaluator
+from gaudi_compile.ir.evaluate import evaluate
 from gaudi_compile.ir.nodes import refusal, sizes_in
 from gaudi_compile.ir.plan import CacheGroup, Plan, exact_symbols
 from gaudi_compile.ir.sizes import Formulas, SizeValues
@@ -135,6 +136,8 @@ class PlanRunner:
         for extent in self.plan.extents:
             yield extent.limit
             yield from (size for node in extent.probe.nodes for size in sizes_in(node))
+        if self.plan.requirements:
+            yield from (size for node in self.plan.requirements.nodes for size in sizes_in(node))
         for result in self.plan.calling.results:
             yield from results.sizes_in_result(result)
 
@@ -147,6 +150,8 @@ class PlanRunner:
 
     def __call__(self, args: Sequence[object], symbol_values: Sequence[int]) -> list[object]:
         """Raises ``Unsupported``, before anything has run, if the graph cannot be padded."""
+        if self.plan.requirements:
+            evaluate(self.plan.requirements, self.tensors(args), self._known(symbol_values))
         request = requests.current(self._target)
         if request.take_call and (taken := request.take_call(self, args, symbol_values)):
             return taken

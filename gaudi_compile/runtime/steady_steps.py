@@ -321,5 +321,7 @@ def _refuse_odd_plan(plan: Plan) -> None:
         raise StockStep("the model's step appends to no KV cache")
     if len(outputs(plan.graph)) != 1:
         raise StockStep("the step returns more than logits and a KV cache, or is being measured")
+    if plan.requirements:
+        raise StockStep("the model checks its inputs at each step")
     if any(map(is_random, plan.graph.nodes)):
         raise StockStep("the model draws random numbers")

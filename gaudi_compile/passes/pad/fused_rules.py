@@ -10,9 +10,10 @@ from torch import fx
 from gaudi_compile.ir import is_op, shape
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.ops import Quantize, gaudi
-from gaudi_compile.ops.attention import causal_mask
+from gaudi_compile.ops.attention import causal_mask, segment_numbers
 from gaudi_compile.passes.pad import index_rules  # noqa: F401  (its rule for index_copy_ is replaced)
 from gaudi_compile.passes.pad.context import RULES, PadContext, no_rule, rule
+from gaudi_compile.passes.pad.segments import ONE_SEGMENT, band_for, in_bands
 from gaudi_compile.passes.slabs import is_finite
 
 
@@ -28,6 +29,8 @@ def _attention(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     """Mask out the padded keys, and make them finite too: a weight of 0 does not cancel a NaN."""
     q, mask, causal, keys = c[a["q"]], c[a["mask"]], a["causal"], shape(a["k"])[2]
     finite = {name: _finite(c, a[name]) for name in ("k", "v") if name in a}
+    if a["bounds"] and (packed := _in_segments(c, node, a, finite)) is not None:
+        return packed
     if causal:
         c.need_real_first(node, shape(a["q"])[2], keys)
     window = a["window"] if a["window"] and a["window"] < c.physical(keys) else None
@@ -44,7 +47,25 @@ def _attention(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
             mask = valid if mask is None else mask & valid
         else:
             mask = torch.where(valid, mask, -torch.inf)
-    return c.run(node, mask=mask, causal=causal, window=None, **finite)
+    return c.run(node, mask=mask, causal=causal, window=None, bounds=None, longest=0, **finite)
+
+
+def _in_segments(
+    c: PadContext, node: fx.Node, a: dict[str, Any], keyed: dict[str, torch.Tensor]
+) -> torch.Tensor | None:
+    """``None`` if there is only one. The padding is a segment of its own."""
+    keys, longest = shape(a["k"])[2], a["longest"]
+    c.need_real_first(node, keys)
+    tokens = c.physical(keys)
+    band = c.physical(longest) if is_symbolic(longest) else band_for(longest, tokens + 1, tokens)
+    if band == ONE_SEGMENT:
+        return None
+    numbers = segment_numbers(c.filled(a["bounds"], tokens), tokens)
+
+    def attend(q: torch.Tensor, mask: torch.Tensor, **others: torch.Tensor) -> torch.Tensor:
+        return c.run(node, q=q, mask=mask, bounds=None, longest=0, **others)
+
+    return in_bands(attend, c[a["q"]], keyed, numbers, band)
 
 
 def _finite(c: PadContext, node: fx.Node) -> torch.Tensor:

@@ -41,8 +41,9 @@ def insert_observers(graph: fx.Graph, sites: Sites, with_outputs: bool) -> None:
     for node, block in sites.attentions.items():
         a = Attention.of(node)
         peaks = AttentionPeaks(
-            a.q, a.k, a.mask, a.scale, a.causal, a.softcap, a.sinks, window=a.window
-        )
+            a.q, a.k, a.mask, a.scale, a.causal, a.softcap, a.sinks,
+            window=a.window, bounds=a.bounds, longest=a.longest,
+        )  # fmt: skip
         largest = peaks.emit(Builder(node), spec(a.q).like(shape(a.q)[:3], torch.float32))
         observe(node, part_name(block, FUSED_ATTENTION), "inputs", a.q, a.k, a.v)
         observe(node, part_name(block, FUSED_ATTENTION), "outputs", node, largest)

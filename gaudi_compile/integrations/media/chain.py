@@ -1,0 +1,131 @@
+"""Steps that have been put off. They run as one compiled function when a result is needed."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gaudi_compile.caches import CACHES
+from gaudi_compile.compat import dynamic_axes
+from gaudi_compile.compat.module_calls import CompiledModel
+from gaudi_compile.compat.tensors import become
+from gaudi_compile.integrations.media.forecast import Forecast, sizes_of
+from gaudi_compile.integrations.media.steps import Function, Step
+from gaudi_compile.runtime import requests
+
+# A value in a chain: the number of the step that makes it, or -1 for an input, and which of those.
+Value = tuple[int, int]
+_functions = CACHES.add("chains", dict[Hashable, Callable[..., list[Tensor]]]())
+
+
+class Misforecast(Exception):
+    """A module has been changed since its forecast was made."""
+
+
+@dataclass(frozen=True)
+class _Link:
+    step: Step  # without its tensors, so that those which the caller drops are freed
+    form: Hashable
+    forecast: Forecast
+    sources: dict[int, Value]  # for the leaves that are not constants
+
+
+class Chain:
+    def __init__(self, model: CompiledModel) -> None:
+        self._model = model
+        self._links: list[_Link] = []
+        self._inputs: list[object] = []
+        self._blanks = WeakIdKeyDictionary()  # each with its Value
+
+    def __bool__(self) -> bool:
+        return bool(self._links)
+
+    def will_make(self, tensor: Tensor) -> bool:
+        return tensor in self._blanks
+
+    def calls(self, module: nn.Module) -> bool:
+        return any(link.step.module is module for link in self._links)
+
+    def add(self, step: Step, forecast: Forecast) -> object:
+        """Gives the step's result, whose tensors get their values when the chain runs."""
+        sources = {
+            at: self._value(leaf)
+            for at, leaf in enumerate(step.leaves)
+            if isinstance(leaf, Tensor) or step.is_count(leaf)
+        }
+        constants = [None if at in sources else leaf for at, leaf in enumerate(step.leaves)]
+        bare = Step(step.function, step.module, step.path, constants, step.tree)
+        result, blanks = forecast.blanks(sizes_of(step))
+        self._blanks.update({x: (len(self._links), at) for at, x in enumerate(blanks)})
+        self._links.append(_Link(bare, step.form, forecast, sources))
+        return result
+
+    def _value(self, leaf: object) -> Value:
+        if isinstance(leaf, Tensor):
+            if leaf in self._blanks:
+                return self._blanks[leaf]
+            if same := [at for at, x in enumerate(self._inputs) if x is leaf]:
+                return -1, same[0]
+        self._inputs.append(leaf)
+        return -1, len(self._inputs) - 1
+
+    def run(self) -> None:
+        """Only the results that someone still holds are handed out."""
+        held = sorted(self._blanks.items(), key=operator.itemgetter(1))
+        links, inputs, wanted = self._links, self._inputs, tuple(value for _, value in held)
+        self._links, self._inputs, self._blanks = [], [], WeakIdKeyDictionary()
+        if not held and not any(link.forecast.writes for link in links):
+            return
+        steps = tuple((x.form, tuple(x.sources.values()), tuple(x.forecast.keys)) for x in links)
+        if (steps, wanted) not in _functions:
+            _functions[steps, wanted] = _function(links, wanted)
+        with requests.stating(requests.Request(is_for_tower=True)):
+            made = self._model.run(_functions[steps, wanted], self._model.root, *inputs)
+        for (blank, _), real in zip(held, made, strict=True):
+            if (blank.shape, blank.dtype) != (real.shape, real.dtype):
+                raise Misforecast
+            become(blank, real)
+
+
+def _function(links: list[_Link], wanted: tuple[Value, ...]) -> Callable[..., list[Tensor]]:
+    """It takes the whole model, so that modules keep their names, and then the inputs."""
+    graph = fx.Graph()
+    root = graph.placeholder("module")
+    varying: dict[Value, set[int | None]] = {}
+    for link in links:
+        for at, value in link.sources.items():
+            axes = {axis for leaf, axis in link.forecast.likely if leaf == at}
+            varying.setdefault(value, set()).update(axes)
+    nodes = {
+        value: graph.placeholder(dynamic_axes.name_with(axes, f"input{value[1]}"))
+        for value, axes in sorted(varying.items())
+        if value[0] < 0
+    }
+    for number, link in enumerate(links):
+        given = [nodes[link.sources[at]] if at in link.sources else x for at, x in enumerate(link.step.leaves)]
+        result = _call(graph, root, link.step, *link.step.arguments(given))
+        for at, keys in enumerate(link.forecast.keys):
+            part = result
+            for key in keys:
+                part = graph.call_function(operator.getitem, (part, key))
+            nodes[number, at] = part
+    graph.output([nodes[value] for value in wanted])
+    return fx.GraphModule(nn.Module(), graph).forward
+
+
+def _call(
+    graph: fx.Graph, root: fx.Node, step: Step, args: tuple[object, ...], kwargs: dict[str, object]
+) -> fx.Node:
+    function: Function = step.function
+    if step.module is not None:
+        for name in step.path:
+            root = graph.call_function(getattr, (root, name))
+        args = (root, *args)
+    elif getattr(torch.Tensor, function.__name__, None) is function:
+        return graph.call_method(function.__name__, args, kwargs)
+    return graph.call_function(function, args, kwargs)

@@ -1,0 +1,145 @@
+"""Tells what a step will give without running it, or that it needs the values of a tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gaudi_compile.compat import fakes
+from gaudi_compile.compat.forecasts import Forecaster
+from gaudi_compile.compat.tensors import version
+from gaudi_compile.compat.trees import KeyPath, TreeSpec, tree_flatten_with_path, tree_unflatten
+from gaudi_compile.integrations.media.steps import Step
+from gaudi_compile.ir import Spec
+from gaudi_compile.ir.arithmetic import evaluator
+from gaudi_compile.ir.symbols import to_size
+
+Place = tuple[int, int | None]  # a leaf of a step's arguments, and an axis of it
+_NO_MODULE = nn.Module()
+
+
+class Unforeseeable(Exception):
+    """The step must run as plain Python. The message says why."""
+
+
+def sizes_of(step: Step) -> dict[Place, int]:
+    found: dict[Place, int] = {}
+    for at, leaf in enumerate(step.leaves):
+        if isinstance(leaf, Tensor):
+            found.update(((at, axis), size) for axis, size in enumerate(leaf.shape))
+        elif isinstance(leaf, int) and step.is_count(leaf):
+            found[at, None] = leaf
+    return found
+
+
+def likely_to_vary(step: Step) -> set[Place]:
+    """Leading axes, lengths, and the axes that are as long as a length. Never a width."""
+    tensors = [x for x in step.tensors if not isinstance(x, nn.Parameter)]
+    lengths = {len(x) for x in tensors if x.ndim in (1, 2)}
+    lengths |= {x.shape[1] for x in tensors if x.ndim == 3 and x.shape[1] > min(len(x), 16)}
+    lengths |= {x.shape[1] for x in tensors if x.ndim == 5 and len(x) == 1}  # a list of patches
+    found = set()
+    for (at, axis), size in sizes_of(step).items():
+        x = step.leaves[at]
+        if isinstance(x, Tensor) and axis:
+            is_width = axis == x.ndim - 1 and x.is_floating_point() and x.shape[-2] != size
+            is_likely = size in lengths and not is_width and not is_picture(x)
+        else:
+            is_likely = True
+        if is_likely and not isinstance(x, nn.Parameter):
+            found.add((at, axis))
+    return found
+
+
+def is_picture(x: object) -> bool:
+    """``[images, colours, height, width]``, and not a mask with its one head."""
+    return isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and 1 < x.shape[1] <= 4
+
+
+@dataclass(frozen=True)
+class Forecast:
+    likely: set[Place]  # to vary in later calls
+    varying: Sequence[Place]  # those of them that are not 0 or 1 here
+    fixed: dict[Place, int]
+    test: Callable[[Sequence[int]], bool]
+    tree: TreeSpec
+    leaves: Sequence[object]  # of the result, with a Spec for each tensor
+    keys: Sequence[KeyPath]  # of its tensors
+    result_sizes: Callable[..., list[int]]
+    writes: bool  # to an argument
+
+    @classmethod
+    def of(cls, step: Step, likely: set[Place]) -> Forecast:
+        """Counts are taken as constants if the code cannot take them as symbols."""
+        try:
+            return _run(step, likely)
+        except Unforeseeable as reason:
+            axes = {place for place in likely if place[1] is not None}
+            if axes == likely or isinstance(reason.__cause__, fakes.NEEDS_VALUES):
+                raise
+            return _run(step, axes)
+
+    def holds_for(self, sizes: dict[Place, int]) -> bool:
+        return self.fixed.items() <= sizes.items() and self.test([sizes[p] for p in self.varying])
+
+    def blanks(self, sizes: dict[Place, int]) -> tuple[object, list[Tensor]]:
+        """The result and its tensors, which have their shapes but no values yet."""
+        numbers = iter(self.result_sizes(*(sizes[place] for place in self.varying)))
+
+        def blank(like: Spec) -> Tensor:
+            shape = list(itertools.islice(numbers, len(like.shape)))
+            return torch.empty_strided(shape, [0] * len(shape), dtype=like.dtype, device=like.device)
+
+        leaves = [blank(x) if isinstance(x, Spec) else x for x in self.leaves]
+        return tree_unflatten(leaves, self.tree), [x for x in leaves if isinstance(x, Tensor)]
+
+
+def _run(step: Step, likely: set[Place]) -> Forecast:
+    sizes = sizes_of(step)
+    varying = [place for place in sizes if place in likely and sizes[place] > 1]
+    forecaster = Forecaster([sizes[place] for place in varying])
+    known = {**sizes, **dict(zip(varying, forecaster.sizes, strict=True))}
+
+    def stand_in(at: int, x: object) -> object:
+        if not isinstance(x, Tensor) or isinstance(x, nn.Parameter):
+            return known.get((at, None), x)
+        shape = [known[at, axis] for axis in range(x.ndim)]
+        return torch.empty(shape, dtype=x.dtype, device=x.device)
+
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            with forecaster.running(_NO_MODULE if step.module is None else step.module):
+                given = list(itertools.starmap(stand_in, enumerate(step.leaves)))
+                args, kwargs = step.arguments(given)
+                first = () if step.module is None else (step.module,)
+                found, tree = tree_flatten_with_path(step.function(*first, *args, **kwargs))
+            leaves = [_described(leaf) for _, leaf in found]
+    except Exception as error:  # it then runs as it is, and any error of its own comes again
+        is_read = isinstance(error, fakes.NEEDS_VALUES)
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        reason = "it reads a tensor's values" if is_read else f"it cannot be traced ({cause})"
+        raise Unforeseeable(reason) from error
+    made = [size for like in leaves if isinstance(like, Spec) for size in like.shape]
+    return Forecast(
+        likely,
+        varying,
+        {place: size for place, size in sizes.items() if place not in varying},
+        forecaster.test(),
+        tree,
+        leaves,
+        [keys for keys, leaf in found if isinstance(leaf, Tensor)],
+        evaluator(forecaster.symbols, made),
+        any(isinstance(x, Tensor) and fakes.is_fake(x) and version(x) for x in given),
+    )
+
+
+def _described(leaf: object) -> object:
+    if isinstance(leaf, Tensor):
+        return Spec(tuple(map(to_size, leaf.shape)), leaf.dtype, leaf.device)
+    if leaf is None or isinstance(leaf, int | float | str):
+        return leaf
+    raise TypeError(f"it returns a {type(leaf).__name__}")

@@ -1,0 +1,113 @@
+"""Prepares a call that has media, so that the merge and the language model are one graph.
+
+The towers run first, as they do in ``generate``. Their features are joined, so that the number of
+images does not matter.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+
+import torch
+from torch import Tensor, nn
+
+from gaudi_compile.caches import CACHES
+from gaudi_compile.compat import frames, module_calls
+from gaudi_compile.compat.module_calls import CompiledModel, Scope
+from gaudi_compile.compat.module_hooks import hooks_run_by
+from gaudi_compile.compat.tensors import with_varying_rows
+from gaudi_compile.errors import Unmet
+
+Arguments = dict[str, object]
+FEATURES = "mm_encoder_outputs"
+_PIXELS = {"pixel_values", "pixel_values_images", "pixel_values_videos", "image_patches"}
+_MEDIA = {*_PIXELS, "input_features", "input_values"}
+_ASKED_OF_ALL = ("output_hidden_states", "output_attentions")
+
+
+@CACHES.memo(256)
+def _parameters(function: Callable[..., object]) -> list[str]:
+    found = inspect.signature(function).parameters.values()
+    return [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+
+
+def around_call(
+    model: CompiledModel,
+    module: nn.Module,
+    args: tuple[object, ...],
+    kwargs: Arguments,
+    call: Callable[[tuple[object, ...], Arguments], object],
+) -> object:
+    if not hasattr(module, "input_modalities") or torch.is_grad_enabled():
+        return call(args, kwargs)
+    names = _parameters(type(module).forward)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    has_media = given.get(FEATURES) or any(given.get(name) is not None for name in _MEDIA)
+    if not has_media or "inputs_embeds" not in names or len(given) != len(args) + len(kwargs):
+        return call(args, kwargs)
+    features: dict[str, object] = {}
+    try:
+        with frames.merging():
+            if FEATURES not in names or hooks_run_by(module):
+                return call(args, kwargs)
+            scope = Scope(model)
+            with scope.held(), scope.entered():
+                features = _run_towers(module.base_model, given)
+            joined = {kind: _joined(module.base_model, made) for kind, made in features.items()}
+            result = call((), {**given, FEATURES: joined})
+    except Unmet as error:
+        failure = error
+    else:
+        for kind, made in features.items():
+            if isinstance(result, MutableMapping) and f"{kind}_outputs" in result:
+                result[f"{kind}_outputs"] = made
+        return result
+    with module_calls.as_stock():
+        module(*args, **kwargs)  # for the model's own error, which comes before any layer runs
+    raise failure
+
+
+def _call_by_name(owner: nn.Module, name: str, given: Mapping[str, object], **more: object) -> object:
+    taken = {key: given.get(key) for key in _parameters(getattr(type(owner), name))}
+    return getattr(owner, name)(**taken | more)
+
+
+def _run_towers(base: nn.Module, given: Arguments) -> dict[str, object]:
+    """Takes the pixels out of ``given``, and puts in positions that need the images' sizes."""
+    features = dict(given.get(FEATURES) or {})
+    if given.get(FEATURES) is not None:
+        return features
+    if given.get("position_ids") is None and hasattr(base, "compute_3d_position_ids"):
+        like = given.get("inputs_embeds")
+        like = given["input_ids"].unsqueeze(2) if like is None else like  # only its shape is read
+        positions = _call_by_name(base, "compute_3d_position_ids", given, inputs_embeds=like)
+        given["position_ids"] = positions
+    asked = {name: given[name] for name in _ASKED_OF_ALL if given.get(name)}
+    for kind in ("image", "video"):
+        if method := getattr(type(base), f"get_{kind}_features", None):
+            own = {key: given[key] for key in _parameters(method) if given.get(key) is not None}
+            if pixels := own.keys() & _PIXELS:
+                features[kind] = method(base, **own, **asked, return_dict=True)
+                given.update(dict.fromkeys(pixels))
+    return features
+
+
+def _joined(base: nn.Module, made: object) -> object:
+    """In the form that transformers gives a chunk of a prompt: all the rows, as of one image."""
+    code = inspect.unwrap(type(base).forward).__code__
+    if "masked_scatter" not in code.co_names or not isinstance(made, Mapping):
+        return made
+    joined = {**made, "pooler_output": _rows(made.get("pooler_output"))}
+    if (layers := made.get("deepstack_features")) and isinstance(layers[0], list | tuple):
+        joined["deepstack_features"] = list(map(_rows, layers))
+    return type(made)(**joined)
+
+
+def _rows(features: object) -> object:
+    if isinstance(features, Tensor):
+        rows = features.reshape(-1, features.shape[-1]).detach()
+        return with_varying_rows(rows) if features.ndim == 2 else rows[None].detach()
+    if isinstance(features, list | tuple) and all(isinstance(x, Tensor) for x in features):
+        return [with_varying_rows(torch.cat([x.reshape(-1, x.shape[-1]) for x in features]))]
+    return features
