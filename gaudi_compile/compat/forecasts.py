@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 
 from gaudi_compile.compat import fakes, module_calls, tracing
 
@@ -33,6 +35,11 @@ class Forecaster:
     def running(self, module: torch.nn.Module) -> Iterator[None]:
         with tracing.compiling(), module_calls.as_stock(), fakes.pretending(module, self._mode):
             yield
+
+    def in_fractions(self) -> set[sympy.Symbol]:
+        """The symbols from which the code has computed a float, such as a square root."""
+        tests = [guard.expr for guard in self._env.guards]
+        return {symbol for test in tests if test.has(ToFloat, IntTrueDiv) for symbol in test.free_symbols}
 
     def test(self) -> Callable[[Sequence[int]], bool]:
         """Whether the code would have gone the same way for other values."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from gaudi_compile.compat.identity import is_ours
 from gaudi_compile.compat.tracing import rare_collections
 
 RECOMPILE_LIMIT = 256
+_PAST_SELECTIONS = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
 
 _state = threading.local()
 
@@ -43,6 +44,7 @@ def merging() -> Iterator[None]:
 
 def install() -> None:
     from torch._dynamo import convert_frame
+    from torch._dynamo.exc import TorchDynamoException
 
     convert = convert_frame.ConvertFrameAssert.__call__
     exceeds_limit = convert_frame.exceeds_recompile_limit
@@ -59,11 +61,13 @@ def install() -> None:
                 config.accumulated_recompile_limit, 4 * RECOMPILE_LIMIT
             ),
         }
-        if is_merging():
-            limits |= {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
         before, _state.ours = tracing_for_us(), True
         try:
             with config.patch(limits), convert_frame.compile_lock, rare_collections():
+                if is_merging():
+                    # Code that cannot take a size that is unknown is traced again, with breaks.
+                    with suppress(TorchDynamoException), config.patch(_PAST_SELECTIONS):
+                        return convert(self, frame, *args, **kwargs)
                 return convert(self, frame, *args, **kwargs)
         except Exception as error:
             uncompiled.note_failure(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -80,3 +81,21 @@ def substitute(
         return call(self, tx, args, kwargs)
 
     UserFunctionVariable.call_function = call_replacement  # type: ignore[method-assign]
+
+
+def leave_numbers_unspelt(applies: Callable[[CodeType], bool]) -> None:
+    """In such code, trace an f-string with "?" for each size. Spelling one would fix its value."""
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+
+    spell = InstructionTranslatorBase._format_value
+
+    @functools.wraps(spell)
+    def spell_constants(self: Any, *args: Any) -> None:
+        is_wanted = tracing_for_us() and applies(self.f_code)
+        if is_wanted and isinstance(self.stack[-1].realize(), SymNodeVariable | TensorVariable):
+            self.stack[-1] = ConstantVariable.create("?")
+        else:
+            spell(self, *args)
+
+    InstructionTranslatorBase._format_value = spell_constants  # type: ignore[method-assign]

@@ -1,5 +1,7 @@
 """Walks nested lists, tuples and dicts."""
 
+from typing import Any
+
 from torch.utils import _pytree
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -11,4 +13,10 @@ KeyPath = tuple[int | str, ...]
 def tree_flatten_with_path(tree: object) -> tuple[list[tuple[KeyPath, object]], TreeSpec]:
     """Each leaf, with the indices and keys that lead to it."""
     found, spec = _pytree.tree_flatten_with_path(tree)
-    return [(tuple(vars(key).get("key", vars(key).get("idx")) for key in keys), x) for keys, x in found], spec
+    return [(tuple(map(_index, keys)), leaf) for keys, leaf in found], spec
+
+
+def _index(key: Any) -> int | str:
+    if isinstance(key, _pytree.GetAttrKey):
+        raise TypeError("a named tuple is not taken apart")
+    return key.key if isinstance(key, _pytree.MappingKey) else key.idx

@@ -136,7 +136,10 @@ class Bucketing:
     def volume(self, sizes: Sequence[int]) -> int:
         """Of the atoms or of a key. The two together give the share of padding."""
         derived = (self._followers, self._ties, self._segments)
-        return math.prod(n for at, n in enumerate(sizes) if not any(at in each for each in derived))
+        own = [at for at in range(len(sizes)) if not any(at in each for each in derived)]
+        if self._plan.is_tower:  # its other lengths are those of merged patches
+            own = list({self._kinds[at]: at for at in reversed(own)}.values())
+        return math.prod(sizes[at] for at in own)
 
     def name(self, key: Sequence[int]) -> str:
         """Such as "decode: batch 4, length 128, cache 128"."""

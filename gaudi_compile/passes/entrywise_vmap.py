@@ -12,7 +12,7 @@ from gaudi_compile.compat import dynamo_nodes
 from gaudi_compile.compat.dynamo_nodes import name, value
 
 _ENTRYWISE = {
-    "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "xor", "invert", "add", "sub", "mul", "abs",
+    "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "add", "sub", "mul", "abs",
     "floordiv", "mod", "neg", "where", "clamp", "to", "new_ones", "new_zeros", "index", "getitem",
 }  # fmt: skip
 
@@ -41,7 +41,7 @@ def _is_entrywise(transform: tuple[str, list[fx.Node]]) -> bool:
             mapped.add(node)
             operands = node.all_input_nodes[name(node) in ("index", "getitem") :]
             ranks = {getattr(value(each), "ndim", 0) for each in (node, *operands)}
-            if name(node) not in _ENTRYWISE or ranks != {0}:
+            if name(node).strip("_") not in _ENTRYWISE or ranks != {0}:
                 return False
     return all(getattr(value(node), "ndim", None) == 0 for node in nest.inputs)
 

@@ -70,6 +70,12 @@ def _mask_in(index: object) -> fx.Node | None:
     return first if is_mask and is_whole and isinstance(first, fx.Node) else None
 
 
+def _counted_by(total: object) -> fx.Node | None:
+    """The mask of ``mask.sum()``."""
+    is_sum = isinstance(total, fx.Node) and name(total) == "sum" and not total.kwargs
+    return _mask_in(total.args) if is_sum and isinstance(total, fx.Node) else None
+
+
 def _rank(node: object) -> int | None:
     return getattr(value(node), "ndim", None) if isinstance(node, fx.Node) else None
 
@@ -80,7 +86,6 @@ class _Rewriter:
         self._new: dict[fx.Node, fx.Node] = {}
         self._counts: dict[fx.Node, fx.Node] = {}  # for each selection: how many rows are chosen
         self._numbers: set[fx.Node] = set()  # that follow from a count, and so are tensors now
-        self._masks: dict[fx.Node, fx.Node] = {}  # for each count that was read with `item`
 
     def _call(self, at: fx.Node, function: Callable[..., object], *args: object) -> fx.Node:
         made = self.graph.call_function(function, args)
@@ -100,9 +105,10 @@ class _Rewriter:
             new = self._of_numbers(node)
         elif not self._counts.keys().isdisjoint(sources):
             new = self._of_selections(node)
-        elif name(node) == "item" and name(total := sources[0]) == "sum" and _mask_in(total.args):
-            new, self._masks[node] = self._new[total], self._new[total.all_input_nodes[0]]
-            self._numbers.add(node)
+        elif name(node) == "new_zeros" and (mask := _counted_by(node.args[1])):
+            total = sources[1]
+            self._counts[node] = self._new[total]
+            new = self._copy(node, {total: self._call(node, torch.numel, self._new[mask])})
         else:
             new = self._copy(node)
         self._new[node] = new
@@ -131,10 +137,8 @@ class _Rewriter:
         if name(node) in _ASSERTIONS:
             is_idle = name(sources[0]) == "ge" and sources[0].args[1] == 0
             return self._call(node, _holds, None if is_idle else self._new[sources[0]])
-        if name(node) == "new_zeros" and node.args[1] in self._masks:
-            count = sources[1]
-            self._counts[node] = self._new[count]
-            return self._copy(node, {count: self._call(node, torch.numel, self._masks[count])})
+        if name(node) == "scalar_tensor":
+            return self._new[sources[0]]
         if name(node) not in _ARITHMETIC or _rank(node) is not None:
             raise _OtherUse
         if name(node) != "getitem" or node.args[1] == 0:

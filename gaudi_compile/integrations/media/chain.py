@@ -14,7 +14,7 @@ from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import dynamic_axes
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.compat.tensors import become
-from gaudi_compile.integrations.media.forecast import Forecast, sizes_of
+from gaudi_compile.integrations.media.forecast import Forecast, Place, sizes_of
 from gaudi_compile.integrations.media.steps import Function, Step
 from gaudi_compile.runtime import requests
 
@@ -33,6 +33,7 @@ class _Link:
     form: Hashable
     forecast: Forecast
     sources: dict[int, Value]  # for the leaves that are not constants
+    sizes: dict[Place, int]
 
 
 class Chain:
@@ -60,9 +61,9 @@ class Chain:
         }
         constants = [None if at in sources else leaf for at, leaf in enumerate(step.leaves)]
         bare = Step(step.function, step.module, step.path, constants, step.tree)
-        result, blanks = forecast.blanks(sizes_of(step))
+        result, blanks = forecast.blanks(sizes := sizes_of(step))
         self._blanks.update({x: (len(self._links), at) for at, x in enumerate(blanks)})
-        self._links.append(_Link(bare, step.form, forecast, sources))
+        self._links.append(_Link(bare, step.form, forecast, sources, sizes))
         return result
 
     def _value(self, leaf: object) -> Value:
@@ -79,27 +80,38 @@ class Chain:
         held = sorted(self._blanks.items(), key=operator.itemgetter(1))
         links, inputs, wanted = self._links, self._inputs, tuple(value for _, value in held)
         self._links, self._inputs, self._blanks = [], [], WeakIdKeyDictionary()
-        if not held and not any(link.forecast.writes for link in links):
-            return
+        if not any(link.forecast.writes for link in links):
+            if not held:
+                return
+            inputs = list(map(_plain, inputs))
+        exact = frozenset(link.sizes[place] for link in links for place in link.forecast.exact)
         steps = tuple((x.form, tuple(x.sources.values()), tuple(x.forecast.keys)) for x in links)
-        if (steps, wanted) not in _functions:
-            _functions[steps, wanted] = _function(links, wanted)
+        if (key := (steps, wanted, exact)) not in _functions:
+            _functions[key] = _function(links, wanted, exact)
         with requests.stating(requests.Request(is_for_tower=True)):
-            made = self._model.run(_functions[steps, wanted], self._model.root, *inputs)
+            made = self._model.run(_functions[key], self._model.root, *inputs)
         for (blank, _), real in zip(held, made, strict=True):
             if (blank.shape, blank.dtype) != (real.shape, real.dtype):
                 raise Misforecast
             become(blank, real)
 
 
-def _function(links: list[_Link], wanted: tuple[Value, ...]) -> Callable[..., list[Tensor]]:
+def _plain(x: object) -> object:
+    """Dynamo would trace again for other strides, or for a view of another tensor."""
+    return x.contiguous().detach() if type(x) is Tensor else x
+
+
+def _function(
+    links: list[_Link], wanted: tuple[Value, ...], exact: frozenset[int]
+) -> Callable[..., list[Tensor]]:
     """It takes the whole model, so that modules keep their names, and then the inputs."""
     graph = fx.Graph()
     root = graph.placeholder("module")
     varying: dict[Value, set[int | None]] = {}
     for link in links:
         for at, value in link.sources.items():
-            axes = {axis for leaf, axis in link.forecast.likely if leaf == at}
+            places = (place for place in link.forecast.likely if link.sizes[place] not in exact)
+            axes = {axis for leaf, axis in places if leaf == at}
             varying.setdefault(value, set()).update(axes)
     nodes = {
         value: graph.placeholder(dynamic_axes.name_with(axes, f"input{value[1]}"))

@@ -1,28 +1,35 @@
-"""Keeps transformers' checks of a merge out of the graph's way. They would each break it."""
+"""Keeps transformers' checks of a merge out of the graph's way. Each would break it.
+
+Their messages are not needed: a call that fails one is made again, uncompiled, for its error.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from gaudi_compile.compat import frames, traced_calls
 from gaudi_compile.ops import gaudi
 
+_CHECK = "torch_compilable_check"
+
 
 def install() -> None:
-    traced_calls.substitute(_is_check, _for_tensors)
+    traced_calls.substitute(_is_check, lambda *_: require)
+    traced_calls.leave_numbers_unspelt(lambda code: frames.is_merging() and _CHECK in code.co_names)
 
 
 def _is_check(function: object) -> bool:
     library = sys.modules.get("transformers.utils.import_utils")
-    return frames.is_merging() and function is getattr(library, "torch_compilable_check", None)
+    return frames.is_merging() and function is getattr(library, _CHECK, None)
 
 
-def _for_tensors(_: object, tensors: Mapping[str, Tensor]) -> Callable[..., None] | None:
-    return require if "cond" in tensors else None
-
-
-def require(cond: Tensor, msg: object, error_type: object = None) -> None:
-    gaudi._assert_holds(cond)
+def require(cond: object, msg: object, error_type: object = None) -> None:
+    holds = cond() if callable(cond) else cond
+    if isinstance(holds, Tensor):
+        gaudi._assert_holds(holds)
+    elif not guard_or_false(holds):
+        gaudi._assert_holds(torch.scalar_tensor(holds, dtype=torch.bool))

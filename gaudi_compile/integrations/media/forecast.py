@@ -64,6 +64,7 @@ def is_picture(x: object) -> bool:
 class Forecast:
     likely: set[Place]  # to vary in later calls
     varying: Sequence[Place]  # those of them that are not 0 or 1 here
+    exact: Sequence[Place]  # those of them that no padded graph can take
     fixed: dict[Place, int]
     test: Callable[[Sequence[int]], bool]
     tree: TreeSpec
@@ -123,10 +124,12 @@ def _run(step: Step, likely: set[Place]) -> Forecast:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         reason = "it reads a tensor's values" if is_read else f"it cannot be traced ({cause})"
         raise Unforeseeable(reason) from error
+    fractional = forecaster.in_fractions()
     made = [size for like in leaves if isinstance(like, Spec) for size in like.shape]
     return Forecast(
         likely,
         varying,
+        [place for place, x in zip(varying, forecaster.symbols, strict=True) if x in fractional],
         {place: size for place, size in sizes.items() if place not in varying},
         forecaster.test(),
         tree,

@@ -23,6 +23,7 @@ Arguments = dict[str, object]
 FEATURES = "mm_encoder_outputs"
 _PIXELS = {"pixel_values", "pixel_values_images", "pixel_values_videos", "image_patches"}
 _MEDIA = {*_PIXELS, "input_features", "input_values"}
+_OF_THE_TOWER = ("last_hidden_state", "hidden_states", "attentions")
 _ASKED_OF_ALL = ("output_hidden_states", "output_attentions")
 
 
@@ -98,7 +99,9 @@ def _joined(base: nn.Module, made: object) -> object:
     code = inspect.unwrap(type(base).forward).__code__
     if "masked_scatter" not in code.co_names or not isinstance(made, Mapping):
         return made
-    joined = {**made, "pooler_output": _rows(made.get("pooler_output"))}
+    # Dynamo would guard on the sizes of these, though nothing reads them.
+    kept = {name: x for name, x in made.items() if name not in _OF_THE_TOWER}
+    joined = {**kept, "pooler_output": _rows(made.get("pooler_output"))}
     if (layers := made.get("deepstack_features")) and isinstance(layers[0], list | tuple):
         joined["deepstack_features"] = list(map(_rows, layers))
     return type(made)(**joined)

@@ -58,7 +58,7 @@ class Step:
     def form(self) -> Hashable:
         """All of the call but its sizes."""
         leaves = tuple(
-            (x.dtype, x.device, x.ndim, isinstance(x, nn.Parameter)) if isinstance(x, Tensor)
+            (x.dtype, x.device, x.shape if isinstance(x, nn.Parameter) else x.ndim) if isinstance(x, Tensor)
             else int if self.is_count(x) else repr(x)
             for x in self.leaves
         )  # fmt: skip
