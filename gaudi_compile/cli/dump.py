@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import Annotated, Any
 
-from gaudi_compile.cli import flags, terminal, tracing
+from gaudi_compile.cli import flags, media, terminal, tracing
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome, flag
 from gaudi_compile.errors import ConfigError
@@ -23,6 +23,7 @@ def dump(
     batch_size: flags.BatchSize = 1,
     max_input_tokens: flags.InputTokens = 100,
     *,
+    with_media: media.Flags,
     how: flags.Loading,
     backend: flags.Backend,
 ) -> Outcome:
@@ -35,10 +36,12 @@ def dump(
     parsed = Options.parse(options)
     if parsed.dump_dir is None:
         raise ConfigError("say where to write the dump, with --out DIR")
+    given = with_media.given(model)
     dumps.start(parsed.dump_dir, title=model)
     try:
-        subject = tracing.load(model, how, choose_machine(target), no_weights, parsed)
-        tracing.trace(subject, options, *sizes)
+        subject = tracing.load(model, how, choose_machine(target), no_weights, parsed, bool(given))
+        inputs = tracing.media_inputs(subject, model, how, given, sizes[0])
+        tracing.trace(subject, options, *sizes, inputs)
     finally:
         report = dumps.finish(parsed.dump_dir)
     if not report["graphs"]:

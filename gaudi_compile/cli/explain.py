@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import gaudi_compile
-from gaudi_compile.cli import bound, estimates, flags, loading, terminal, tracing
+from gaudi_compile.cli import bound, estimates, flags, media, terminal, tracing
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome
 from gaudi_compile.compat import fakes
@@ -28,6 +28,7 @@ def explain(
     max_input_tokens: flags.InputTokens = 128,
     max_new_tokens: flags.NewTokens = 128,
     *,
+    with_media: media.Flags,
     how: flags.Loading,
     backend: flags.Backend,
 ) -> Outcome:
@@ -40,13 +41,17 @@ def explain(
     new_tokens = check_size("--max_new_tokens", max_new_tokens)
     options = {**backend.options(), "strict": False}  # list every problem, not just the first
     parsed, found = Options.parse(options), choose_machine(target)
-    subject = tracing.load(model, how, found, no_weights, parsed)
-    is_model = not isinstance(subject, loading.Function)
+    given = with_media.given(model)
+    subject = tracing.load(model, how, found, no_weights, parsed, bool(given))
+    is_model = tracing.is_decoder(subject)
     if is_model:
         tracing.check_positions(subject.config, length, new_tokens)
+    small = min(batch, _TRACED_BATCH), min(length, _TRACED_LENGTH)
+    inputs = tracing.media_inputs(subject, model, how, given, small[0])
+    if is_model and inputs:
+        length = max(length, inputs["input_ids"].shape[1])
     with gaudi_compile.record() as recorded:
-        small = min(batch, _TRACED_BATCH), min(length, _TRACED_LENGTH)
-        cache = tracing.trace(subject, options, *small)
+        cache = tracing.trace(subject, options, *small, inputs)
     report = recorded.to_dict()
     graphs = report["graphs"]
     data: dict[str, Any] = {
@@ -115,6 +120,8 @@ def _show(data: dict[str, Any]) -> None:
         for label, key in (("at ", "source"), ("why", "reason"), ("try", "advice")):
             if miss[key]:
                 terminal.say(f"    {label} {miss[key]}")
+    for module, why in data["report"]["glue"].items():
+        terminal.say(f"Python between its parts' programs: {module}, since {why}")
     for left in fold_refusals(graphs, "high_precision"):
         terminal.say(f"Not in fp8: {left['module']}: {left['reason']}")
     said = [miss["reason"] for miss in data["near_misses"]] + data["graph_breaks"]

@@ -13,7 +13,7 @@ import typer
 
 import gaudi_compile
 from gaudi_compile import writable
-from gaudi_compile.cli import flags, jobs, optimum_flags, terminal, timing
+from gaudi_compile.cli import flags, jobs, media, optimum_flags, terminal, timing
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome, flag
 from gaudi_compile.cli.generate_flags import Decoding, Models, Tuning, Workload
@@ -37,6 +37,7 @@ def generate(
     decoding: Decoding,
     models: Models,
     tuning: Tuning,
+    with_media: media.Flags,
     how: flags.Loading,
     backend: flags.Backend,
 ) -> Outcome:
@@ -54,7 +55,7 @@ def generate(
     if output_dir:
         writable.check_file(output_dir / "results.json", "--output_dir")
 
-    job = jobs.load(name, work, decoding, models, how, found, parsed)
+    job = jobs.load(name, work, decoding, models, how, found, parsed, with_media.given(name))
     options = {**tuning.options(found, job.cached_tokens), **backend.options()}
     compiled = gaudi_compile.compile(job.subject, **options)
     # The config's measurements are the model's, and not its assistant's.

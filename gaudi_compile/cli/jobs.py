@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from gaudi_compile.cli import loading, sharding, terminal, timing, tracing
+from gaudi_compile.cli import loading, media, sharding, terminal, timing, tracing
 from gaudi_compile.cli.flags import Loading
 from gaudi_compile.cli.generate_flags import Decoding, Models, Workload
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
+from gaudi_compile.integrations.media.inputs import Media
 from gaudi_compile.options import Options
 from gaudi_compile.targets import memory
 from gaudi_compile.targets.machine import Machine
@@ -39,6 +40,7 @@ def load(
     how: Loading,
     machine: Machine,
     options: Options,
+    given: Media,
 ) -> Job:
     settings = {**decoding.settings(), "max_new_tokens": work.max_new_tokens}
     if loading.is_function(name):
@@ -54,6 +56,8 @@ def load(
         function = loading.load_function(name, how, machine.device)
         return _of_function(function, machine, settings, options)
 
+    if given:
+        return _with_media(name, work, models, how, machine, settings, options, given)
     if models.assistant_model and (work.batch_size, decoding.num_beams) != (1, 1):
         raise ConfigError("--assistant_model needs --batch_size 1 and --num_beams 1")
     if models.parallel_strategy != "none" and sharding.count(how.ranks, has_weights=True) == 1:
@@ -91,6 +95,35 @@ def load(
         models.assistant_model, replace(how, model_revision=None), machine.device
     )
     return replace(job, assistant=assistant, cached_tokens=None)
+
+
+def _with_media(
+    name: str,
+    work: Workload,
+    models: Models,
+    how: Loading,
+    machine: Machine,
+    settings: dict[str, Any],
+    options: Options,
+    given: Media,
+) -> Job:
+    """The prompt is a user's turn, and is never cut."""
+    if models.assistant_model:
+        raise ConfigError("--assistant_model cannot be used with --image or --audio")
+    if work.max_input_tokens > 0:
+        terminal.notice("--max_input_tokens has no effect with --image or --audio")
+    _check(loading.load_config(name, how), how.dtype, (work.batch_size, 1), machine, settings, options)
+    quant_config = None if models.peft_model else options.quant_config
+    model = loading.load_model(
+        name, how, machine.device, quant_config, models.parallel_strategy, with_towers=True
+    )
+    prompts = replace(work, prompt=work.prompt or [media.PROMPT]).prompts()
+    example = media.example(name, how, model, given, prompts)
+    shape = tracing.prompt_shape(model, example.encode())
+    _check(model.config, how.dtype, shape, machine, settings, options)
+    if models.peft_model:
+        model = loading.with_adapter(model, models.peft_model, how)
+    return _generating(model, prompts, example.encode, example.decode or _spelt, machine, settings)
 
 
 def _check(
@@ -138,7 +171,7 @@ def _generating(
     machine: Machine,
     settings: dict[str, Any],
 ) -> Job:
-    tokens = encode()["input_ids"].shape[1] + settings["max_new_tokens"]
+    tokens = tracing.prompt_shape(model, encode())[1] + settings["max_new_tokens"]
 
     def run(compiled: Any, assistant: Any) -> timing.Run:
         given = settings if assistant is None else {**settings, "assistant_model": assistant}

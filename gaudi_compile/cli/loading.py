@@ -22,7 +22,7 @@ from gaudi_compile.compat.distributed import local
 from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError, GaudiCompileError
 from gaudi_compile.integrations import experts
-from gaudi_compile.quant.checkpoint import blanks
+from gaudi_compile.quant.checkpoint import blanks, classes
 from gaudi_compile.quant.checkpoint.files import Source
 from gaudi_compile.quant.checkpoint.loading import Request, converter_for, forget_scheme
 from gaudi_compile.quant.choice import NO_FP8
@@ -94,6 +94,7 @@ def load_model(
     device: torch.device,
     quant_config: QuantConfig | None = None,
     strategy: str = "none",
+    with_towers: bool = False,
 ) -> Any:
     """Only safetensors files are read, since the other format is a pickle.
 
@@ -105,6 +106,8 @@ def load_model(
         sharding.join(ranks, config, device)
         settings["distributed_config"] = sharding.distributed_config(config, ranks, strategy)
     settings["quant_config"] = quant_config or NO_FP8
+    if with_towers:
+        settings["model_class"] = classes.whole_class(load_config(name, how))
     with explained(name), terminal.working(f"loading {name}"):
         model = gaudi_compile.from_pretrained(
             name, dtype=how.dtype, use_safetensors=True, **settings
@@ -115,10 +118,14 @@ def load_model(
 
 
 def load_blank(
-    name: str, how: Loading, machine: Machine, quant_config: QuantConfig | None = None
+    name: str,
+    how: Loading,
+    machine: Machine,
+    quant_config: QuantConfig | None = None,
+    with_towers: bool = False,
 ) -> Any:
     """As ``load_model``, but from the config alone, with fake tensors."""
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     ranks, config = sharding.count(how.ranks, has_weights=False), load_config(name, how)
     if ranks > 1:
@@ -126,10 +133,16 @@ def load_blank(
     with explained(name), terminal.working(f"loading {name}"):
         scheme = Request(name, None, {**hub_settings(how), "config": config}).scheme
         forget_scheme(config)
+        is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or how.trust_remote_code
+        is_whole = with_towers or config.is_encoder_decoder or not is_causal
+        kind = classes.whole_class(config) if is_whole else classes.auto_class(vars(config))
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=how.dtype, trust_remote_code=how.trust_remote_code
-            )
+            if hasattr(kind, "from_config"):
+                model = kind.from_config(
+                    config, dtype=how.dtype, trust_remote_code=how.trust_remote_code
+                )
+            else:  # transformers has no public way to build a named class from its config
+                model = kind._from_config(config, dtype=how.dtype)
         if ranks > 1:
             model = sharding.shard_on_meta(model, ranks)
     experts.lay_out(model)

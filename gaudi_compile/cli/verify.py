@@ -9,11 +9,12 @@ import torch
 from torch import fx
 
 import gaudi_compile
-from gaudi_compile.cli import flags, loading, terminal, tracing
+from gaudi_compile.cli import flags, loading, media, terminal, tracing
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
+from gaudi_compile.integrations.media.inputs import Media
 from gaudi_compile.options import Options, check_size
 from gaudi_compile.targets import machine, memory
 from gaudi_compile.targets.compare import disagreement
@@ -32,6 +33,7 @@ def verify(
     prompt: flags.Prompts = None,
     max_new_tokens: flags.NewTokens = 8,
     *,
+    with_media: media.Flags,
     how: flags.Loading,
     backend: flags.Backend,
 ) -> Outcome:
@@ -39,14 +41,19 @@ def verify(
     check_size("--max_new_tokens", max_new_tokens)
     options = {**backend.options(), "verify": True}
     parsed, found = Options.parse(options), choose_machine(target)
-    subject = tracing.load(model, how, found, False, parsed)
+    given = with_media.given(model)
+    subject = tracing.load(model, how, found, False, parsed, bool(given))
     is_fp8 = parsed.quant_config is not None and parsed.quant_config.mode == "quantize"
     comparison: _Calls | _Generations
     if isinstance(subject, loading.Function):
         comparison = _Calls(subject)
     else:
-        tokenizer = loading.load_tokenizer(model, how)
-        comparison = _Generations(subject, tokenizer, prompt or _PROMPTS, max_new_tokens, parsed)
+        inputs = _inputs(subject, model, how, media.or_usual(given, subject), prompt)
+        comparison = (
+            _Generations(subject, inputs, max_new_tokens, parsed)
+            if subject.can_generate()
+            else _Calls(loading.Function(subject, (), inputs))
+        )
 
     mismatch = None
     with tracing.inspecting("running stock"):
@@ -76,6 +83,23 @@ def verify(
     return Outcome(data, _show, failed=mismatch is not None)
 
 
+def _inputs(
+    model: Any, name: str, how: flags.Loading, given: Media, prompts: list[str] | None
+) -> dict[str, torch.Tensor]:
+    if given:
+        return media.example(name, how, model, given, prompts or [media.PROMPT]).encode()
+    tokenizer = loading.load_tokenizer(name, how)
+    if tracing.is_decoder(model):
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
+    else:
+        tokenizer.padding_side = "right"
+    settings = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
+    batch = tokenizer(prompts or _PROMPTS, **settings)
+    if not batch["attention_mask"].any(1).all():
+        raise ConfigError("a --prompt is empty")
+    return dict(batch.to(model.device))
+
+
 class _Calls:
     description = "the results of one call"
 
@@ -98,20 +122,17 @@ class _Generations:
     """The compiled run is fed stock's tokens, so that a near tie cannot make the two part."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, prompts: list[str], steps: int, options: Options
+        self, model: Any, inputs: dict[str, torch.Tensor], steps: int, options: Options
     ) -> None:
-        self.model, self.steps, self.pad = model, steps, tokenizer.pad_token_id
-        batch = tokenizer(prompts, padding=True, return_tensors="pt", return_token_type_ids=False)
-        if not batch["attention_mask"].any(1).all():
-            raise ConfigError("a --prompt is empty")
-        rows, length = batch["input_ids"].shape
+        self.model, self.steps = model, steps
+        rows, length = tracing.prompt_shape(model, inputs)
         tracing.check_positions(model.config, length, steps)
         traffic.check_memory(model.config, options, model.dtype, model.device, rows, length, steps)
         vocabulary = model.config.get_text_config().vocab_size
         what, advice = f"keeping two runs' logits for {steps} steps", "use fewer --max_new_tokens"
         memory.check(2 * steps * rows * vocabulary * 4, model.device, what, advice)
-        self.inputs, self.tokens = batch.to(model.device), torch.empty(0)
-        self.description = f"the logits of {steps} steps on {len(prompts)} prompt(s)"
+        self.inputs, self.tokens = inputs, torch.empty(0)
+        self.description = f"the logits of {steps} steps on {rows} prompt(s)"
 
     def run(self, options: dict[str, Any] | None) -> list[Any]:
         model = self.model if options is None else gaudi_compile.compile(self.model, **options)
@@ -120,7 +141,6 @@ class _Generations:
             max_new_tokens=self.steps,
             do_sample=False,
             eos_token_id=None,
-            pad_token_id=self.pad,
             logits_processor=[] if options is None else [self._follow_stock],
             return_dict_in_generate=True,
             output_logits=True,

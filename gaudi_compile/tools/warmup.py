@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from gaudi_compile.compiler.buckets import Ladder, batch_ladder, length_ladder, 
 from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
+from gaudi_compile.integrations.media.inputs import AudioSource, ImageSource
+from gaudi_compile.integrations.media.samples import Sample, samples_for
 from gaudi_compile.options import MAX_SIZE, Options, check_size, check_sizes
 from gaudi_compile.quant import observers
 from gaudi_compile.report.progress import counted
@@ -46,6 +48,7 @@ class Request:
 class Rehearsal:
     request: Request
     settings: dict[str, Any]
+    media: Sample | None = None
 
 
 _rehearsed = CACHES.add("rehearsals", weakref.WeakKeyDictionary[Owner, list[Rehearsal]]())
@@ -58,6 +61,9 @@ def warmup(
     max_new_tokens: int = 128,
     *,
     serving: object = False,
+    images: Sequence[ImageSource | list[ImageSource]] = (),
+    audio: Sequence[AudioSource | list[AudioSource]] = (),
+    processor: object = None,
     **generate_kwargs: Any,
 ) -> None:
     """Run ``model.generate`` on made-up prompts, so that real ones wait for no compile.
@@ -65,6 +71,9 @@ def warmup(
     A prompt length stands for every length in its bucket. ``generate_kwargs`` are the settings that
     real requests will have, such as ``do_sample``, ``top_p``, ``num_beams`` or
     ``cache_implementation``.
+
+    Each entry of ``images`` or ``audio`` is what one kind of prompt comes with: a file or a size,
+    or a list of those. ``processor`` defaults to the checkpoint's.
 
     With ``serving``, True or a ``ContinuousBatchingConfig``, it is continuous batching that is
     warmed up, for all traffic up to the largest of these sizes.
@@ -79,23 +88,27 @@ def warmup(
     traffic.check_prompt(model.config, lengths[-1], "the longest of prompt_lengths")
     limit = traffic.positions(model.config)
     steps = min(max_new_tokens, limit - lengths[-1] + 1) if limit else max_new_tokens
+    samples = samples_for(model, images, audio, processor)
+    if serving is not False and samples:
+        raise ConfigError("continuous batching takes text only, so leave out images and audio")
     if serving is not False:
         return _for_serving(model, serving, batches[-1], lengths[-1] + steps, generate_kwargs)
+    lengths = tuple(sorted({*lengths, *(sample.tokens for sample in samples if sample.tokens)}))
     _check_memory(model, options, batches[-1], lengths[-1], steps, generate_kwargs)
     requests = requests_for(options, model.config, batches, lengths, max_new_tokens)
+    rehearsals = _with_media(requests, samples, generate_kwargs, length_ladder(options))
     console = _console()
     console.print(
         f"gaudi_compile: warming up batch sizes {list(batches)}, prompts in the buckets "
         f"{sorted(set(map(prompt_ladder(options), lengths)))} and {max_new_tokens} new tokens, "
-        f"with {len(requests)} requests"
+        f"with {len(rehearsals)} requests"
     )
     if steps < max_new_tokens:
         console.print(f"gaudi_compile: warm-up stops at the model's {limit} positions")
     if options.release_weights:  # the first call changes the weights, and so its own graph
-        requests.insert(0, Request(1, 2, False, 1))
+        rehearsals.insert(0, replace(rehearsals[0], request=Request(1, 2, False, 1)))
     tops = tuple(map(prompt_ladder(options), lengths))
     warmed = Warmed(batches, tops, min(tops[-1] + max_new_tokens, limit or MAX_SIZE))
-    rehearsals = [Rehearsal(request, generate_kwargs) for request in requests]
     rehearsals = _expect(model, warmed, rehearsals)
     loops = (True, False) if options.decode_loop else (True,)
     _mark(model, is_warm=False)
@@ -105,6 +118,21 @@ def warmup(
                 with _holding(rehearses_stock_loop, is_stock):
                     _run(model, rehearsal, is_stock)
     _mark(model, is_warm=True)
+
+
+def _with_media(
+    requests: list[Request], samples: Sequence[Sample], settings: dict[str, Any], ladder: Ladder
+) -> list[Rehearsal]:
+    """A sample leaves out the prompts that are too short for it. One with no text needs one."""
+    found = [] if samples else [Rehearsal(request, settings) for request in requests]
+    for sample in samples:
+        if sample.media and not sample.tokens:
+            longest = max(request.new_tokens for request in requests)
+            own = [Request(n, 1, False, longest) for n in sorted({each.batch for each in requests})]
+        else:
+            own = [each for each in requests if ladder(each.length) >= ladder(sample.tokens)]
+        found += [Rehearsal(request, settings, sample if sample.media else None) for request in own]
+    return found
 
 
 def _console() -> Console:
@@ -232,6 +260,8 @@ def _run(model: Any, rehearsal: Rehearsal, is_stock: bool) -> None:
     mask = torch.ones_like(ids)
     mask[0, 0] = not request.is_padded
     given = {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
+    if rehearsal.media:
+        given = rehearsal.media.inputs(model, request.batch, request.length, request.is_padded)
     settings = {"pad_token_id": 0, **rehearsal.settings, "max_new_tokens": request.new_tokens}
     if is_stock:
         settings |= {"min_new_tokens": request.new_tokens, "do_sample": False}

@@ -36,6 +36,27 @@ def parts(x1, x2, angle):
     return [x1 * cos - x2 * sin, x2 * cos + x1 * sin]
 
 
+def unbound(x, angle, axis):
+    """As diffusers has it, for neighbours and for halves."""
+    first, second = x.reshape(*x.shape[:-1], *((-1, 2) if axis == -1 else (2, -1))).unbind(axis)
+    turned = torch.stack([-second, first], -1).flatten(3) if axis == -1 else torch.cat([-second, first], -1)
+    angle = angle.repeat(1, 1, 1, 2)
+    return (x.double() * angle.cos() + turned.double() * angle.sin()).float()
+
+
+def written(x, angle):
+    out = torch.empty_like(x)
+    out[..., 0::2], out[..., 1::2] = parts(*x.unflatten(-1, (-1, 2)).unbind(-1), angle)
+    return out
+
+
+def by_matrix(x, angle, is_summed):
+    matrix = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos() / 2], -1)
+    matrix, x = matrix.unflatten(-1, (2, 2)), x.reshape(*x.shape[:-1], -1, 1, 2)
+    out = (matrix * x).sum(-1) if is_summed else matrix[..., 0] * x[..., 0] + matrix[..., 1] * x[..., 1]
+    return out.flatten(3)
+
+
 def complex_product(x, table):
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * table).flatten(3)
 
@@ -47,6 +68,11 @@ def complex_product(x, table):
         (False, backwards),
         (True, pairs),
         (False, partial),
+        (True, lambda x, a: unbound(x, a, -1)),
+        (False, lambda x, a: unbound(x, a, -2)),
+        (True, written),
+        (True, lambda x, a: by_matrix(x, a, False)),
+        (True, lambda x, a: by_matrix(x, a, True)),
         (False, lambda x, a: torch.cat(parts(*x.chunk(2, -1), a), -1)),
         (True, lambda x, a: torch.stack(parts(x[..., ::2], x[..., 1::2], a), -1).flatten(3)),
         (True, lambda x, a: complex_product(x, torch.polar(torch.ones_like(a), a) * 1.5)),
@@ -65,6 +91,7 @@ def test_spellings(device, rewritten, is_pairs, function):
     [
         ("is not (-second", lambda x, t: x * t + torch.cat([-x[..., :4], x[..., 4:]], -1) * t),
         ("different tensors", lambda x, t: t * t + torch.cat([-x[..., 4:], x[..., :4]], -1) * t),
+        ("two halves of one", lambda x, t: x * t + torch.cat([-x[..., 4:], x[..., :4].sin()], -1) * t),
         ("do not span", lambda x, t: x * 0.5 + torch.cat([-x[..., 4:], x[..., :4]], -1) * t),
     ],
 )

@@ -51,6 +51,16 @@ def auto_class(settings: Mapping[str, Any]) -> Any:
     return transformers.AutoModelForCausalLM if is_causal else named
 
 
+def whole_class(config: Any) -> Any:
+    """One that has all the model's towers, where ``auto_class`` may give its text part alone."""
+    import transformers
+
+    kinds = ("ImageTextToText", "SpeechSeq2Seq", "Seq2SeqLM", "CausalLM")
+    autos = (getattr(transformers, f"AutoModelFor{kind}") for kind in kinds)
+    fitting = (auto for auto in autos if type(config) in auto._model_mapping)
+    return named_class(vars(config)) or next(fitting, transformers.AutoModel)
+
+
 def for_config(wanted: Any, config: Any) -> tuple[Any, Any]:
     """The class that an auto class stands for, and the part of the config that it takes."""
     if (mapping := getattr(wanted, "_model_mapping", None)) is not None:  # it has no public name
