@@ -112,7 +112,9 @@ def _with_media(
         raise ConfigError("--assistant_model cannot be used with --image or --audio")
     if work.max_input_tokens > 0:
         terminal.notice("--max_input_tokens has no effect with --image or --audio")
-    _check(loading.load_config(name, how), how.dtype, (work.batch_size, 1), machine, settings, options)
+    _check(
+        loading.load_config(name, how), how.dtype, (work.batch_size, 1), machine, settings, options
+    )
     quant_config = None if models.peft_model else options.quant_config
     model = loading.load_model(
         name, how, machine.device, quant_config, models.parallel_strategy, with_towers=True

@@ -103,7 +103,9 @@ def trace(
     advice = "use a smaller --batch_size or --max_input_tokens"
     memory.check(batch * length * _INPUT_BYTES, torch.device("cpu"), what, advice)
     if not is_decoder(subject):
-        return _trace_encoder(torch.compile(subject, backend=backend, options=options), batch, length, given)
+        return _trace_encoder(
+            torch.compile(subject, backend=backend, options=options), batch, length, given
+        )
     if not is_fake:
         traffic.check_memory(
             subject.config, parsed, subject.dtype, subject.device, batch, length, 1

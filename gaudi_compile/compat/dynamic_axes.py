@@ -24,7 +24,9 @@ _STATED = re.compile(r"_varies_in_(\w*)'\]$")
 
 def name_with(axes: Collection[int | None], name: str) -> str:
     """A name for an argument that says which of its axes vary. A number has the axis ``None``."""
-    return f"{name}_varies_in_{''.join(sorted('n' if axis is None else str(axis) for axis in axes))}"
+    return (
+        f"{name}_varies_in_{''.join(sorted('n' if axis is None else str(axis) for axis in axes))}"
+    )
 
 
 def _varying_axes(tensor: torch.Tensor, name: str) -> tuple[int, ...]:

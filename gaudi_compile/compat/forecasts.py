@@ -24,7 +24,10 @@ class Forecaster:
         self._env = env
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=env, static_shapes=True)
         sources = [ConstantSource(f"size{number}") for number in range(len(values))]
-        made = [env.create_symbol(*pair, DimDynamic.DYNAMIC) for pair in zip(values, sources, strict=True)]
+        made = [
+            env.create_symbol(*pair, DimDynamic.DYNAMIC)
+            for pair in zip(values, sources, strict=True)
+        ]
         self.symbols = made
         self.sizes = [
             env.create_symintnode(symbol, hint=value, source=source)
@@ -39,7 +42,12 @@ class Forecaster:
     def in_fractions(self) -> set[sympy.Symbol]:
         """The symbols from which the code has computed a float, such as a square root."""
         tests = [guard.expr for guard in self._env.guards]
-        return {symbol for test in tests if test.has(ToFloat, IntTrueDiv) for symbol in test.free_symbols}
+        return {
+            symbol
+            for test in tests
+            if test.has(ToFloat, IntTrueDiv)
+            for symbol in test.free_symbols
+        }
 
     def test(self) -> Callable[[Sequence[int]], bool]:
         """Whether the code would have gone the same way for other values."""

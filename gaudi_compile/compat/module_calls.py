@@ -134,7 +134,9 @@ class CompiledModel:
         path = self.path(module)
         if path is None:
             return (forward or module._call_impl)(*args, **kwargs)
-        return self.around(module, functools.partial(self._call, module, path, forward), args, kwargs)
+        return self.around(
+            module, functools.partial(self._call, module, path, forward), args, kwargs
+        )
 
     def around(self, module: Module, call: Call, args: Any, kwargs: Any) -> Any:
         """Gives ``call(args, kwargs)``, where that is a compiled call of ``module``."""
@@ -142,7 +144,9 @@ class CompiledModel:
             call = functools.partial(each, self, module, call=call)
         return call(args, kwargs)
 
-    def _call(self, module: Module, path: Path, forward: Call | None, args: Any, kwargs: Any) -> Any:
+    def _call(
+        self, module: Module, path: Path, forward: Call | None, args: Any, kwargs: Any
+    ) -> Any:
         function = forward or module._call_impl
         if path or _is_torchs(type(module).forward):
             function = own_copy(

@@ -146,7 +146,9 @@ class Bucketing:
         own = [at for at in range(len(key)) if at not in self._ties and at not in self._segments]
         sizes = dict.fromkeys((self._kinds[at], key[at]) for at in own)
         if self._plan.is_tower:
-            parts = [f"{name} {n}" for wanted, name in _IN_A_TOWER for kind, n in sizes if kind == wanted]
+            parts = [
+                f"{name} {n}" for wanted, name in _IN_A_TOWER for kind, n in sizes if kind == wanted
+            ]
             parts += [f"segments {key[at]}" for at in self._segments if key[at]]
             return f"tower: {', '.join(dict.fromkeys(parts)) or 'fixed sizes'}"
         parts = [f"{kind} {n}" for wanted in _KINDS for kind, n in sizes if kind == wanted]

@@ -16,7 +16,9 @@ class Requirement(FusedOp[T]):
 
     def body(self: Requirement[Tensor]) -> Tensor:
         if not self.condition.all():
-            raise Unmet("the inputs fail a check of their sizes, such as of features against tokens")
+            raise Unmet(
+                "the inputs fail a check of their sizes, such as of features against tokens"
+            )
         return self.empty_result()
 
     def empty_result(self: Requirement[Tensor]) -> Tensor:

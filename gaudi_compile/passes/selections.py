@@ -125,7 +125,11 @@ class _Rewriter:
             return self._copy(node)
         if not isinstance(rows, fx.Node) or _rank(rows) != _rank(x) - _rank(mask) + 1:
             raise _OtherUse
-        if value(rows).shape[1:] != value(x).shape[_rank(mask) :] or type(value(rows).shape[0]) is int and len(value(rows)) == 1:
+        if (
+            value(rows).shape[1:] != value(x).shape[_rank(mask) :]
+            or type(value(rows).shape[0]) is int
+            and len(value(rows)) == 1
+        ):
             raise _OtherUse  # it is broadcast
         count = self._counts.get(rows) or self._call(node, torch.Tensor.size, new[rows], 0)
         chosen = self._call(node, torch.sum, new[mask])

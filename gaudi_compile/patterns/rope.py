@@ -168,7 +168,9 @@ class ByHalves:
 
         tables = join(self.cos, self.cos), join(self.sin, self.sin)
         x = self._whole() or join(self.x1, self.x2)
-        return b.cast(_emit(b, self.low, x, *tables, self.pairs, shape(self.root)), spec(self.root).dtype)
+        return b.cast(
+            _emit(b, self.low, x, *tables, self.pairs, shape(self.root)), spec(self.root).dtype
+        )
 
     def _whole(self) -> fx.Node | None:
         first, second, half = _half(self.x1), _half(self.x2), shape(self.x1)[-1]
@@ -229,7 +231,9 @@ class ByMatrix:
     def emit(self, b: Builder) -> fx.Node:
         *leading, half, _, _ = shape(self.matrix)
         entries = b.reshape(self.matrix, (*leading, half, 4))
-        top_left, top_right, bottom_left, bottom_right = (b.slice(entries, -1, n, 1) for n in range(4))
+        top_left, top_right, bottom_left, bottom_right = (
+            b.slice(entries, -1, n, 1) for n in range(4)
+        )
         rows = [top_left, bottom_right], [b.pointwise(aten.neg.default, top_right), bottom_left]
         cos, sin = (b.reshape(b.cat(row, -1), (*leading, 2 * half)) for row in rows)
         x = b.reshape(self.x, (*shape(self.x)[:-3], 2 * half))

@@ -39,7 +39,11 @@ def parts(x1, x2, angle):
 def unbound(x, angle, axis):
     """As diffusers has it, for neighbours and for halves."""
     first, second = x.reshape(*x.shape[:-1], *((-1, 2) if axis == -1 else (2, -1))).unbind(axis)
-    turned = torch.stack([-second, first], -1).flatten(3) if axis == -1 else torch.cat([-second, first], -1)
+    turned = (
+        torch.stack([-second, first], -1).flatten(3)
+        if axis == -1
+        else torch.cat([-second, first], -1)
+    )
     angle = angle.repeat(1, 1, 1, 2)
     return (x.double() * angle.cos() + turned.double() * angle.sin()).float()
 
@@ -53,7 +57,11 @@ def written(x, angle):
 def by_matrix(x, angle, is_summed):
     matrix = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos() / 2], -1)
     matrix, x = matrix.unflatten(-1, (2, 2)), x.reshape(*x.shape[:-1], -1, 1, 2)
-    out = (matrix * x).sum(-1) if is_summed else matrix[..., 0] * x[..., 0] + matrix[..., 1] * x[..., 1]
+    out = (
+        (matrix * x).sum(-1)
+        if is_summed
+        else matrix[..., 0] * x[..., 0] + matrix[..., 1] * x[..., 1]
+    )
     return out.flatten(3)
 
 
@@ -91,7 +99,10 @@ def test_spellings(device, rewritten, is_pairs, function):
     [
         ("is not (-second", lambda x, t: x * t + torch.cat([-x[..., :4], x[..., 4:]], -1) * t),
         ("different tensors", lambda x, t: t * t + torch.cat([-x[..., 4:], x[..., :4]], -1) * t),
-        ("two halves of one", lambda x, t: x * t + torch.cat([-x[..., 4:], x[..., :4].sin()], -1) * t),
+        (
+            "two halves of one",
+            lambda x, t: x * t + torch.cat([-x[..., 4:], x[..., :4].sin()], -1) * t,
+        ),
         ("do not span", lambda x, t: x * 0.5 + torch.cat([-x[..., 4:], x[..., :4]], -1) * t),
     ],
 )

@@ -50,7 +50,9 @@ def _prepare(root: nn.Module) -> bool:
 
 
 def _writes_text(kind: type[nn.Module]) -> bool:
-    return hasattr(kind, "generate") or "inputs_embeds" in inspect.signature(kind.forward).parameters
+    return (
+        hasattr(kind, "generate") or "inputs_embeds" in inspect.signature(kind.forward).parameters
+    )
 
 
 def _as_tower(stock: Callable[..., object]) -> Callable[..., object]:

@@ -119,7 +119,10 @@ def _function(
         if value[0] < 0
     }
     for number, link in enumerate(links):
-        given = [nodes[link.sources[at]] if at in link.sources else x for at, x in enumerate(link.step.leaves)]
+        given = [
+            nodes[link.sources[at]] if at in link.sources else x
+            for at, x in enumerate(link.step.leaves)
+        ]
         result = _call(graph, root, link.step, *link.step.arguments(given))
         for at, keys in enumerate(link.forecast.keys):
             part = result

@@ -93,7 +93,9 @@ class Forecast:
 
         def blank(like: Spec) -> Tensor:
             shape = list(itertools.islice(numbers, len(like.shape)))
-            return torch.empty_strided(shape, [0] * len(shape), dtype=like.dtype, device=like.device)
+            return torch.empty_strided(
+                shape, [0] * len(shape), dtype=like.dtype, device=like.device
+            )
 
         leaves = [blank(x) if isinstance(x, Spec) else x for x in self.leaves]
         return tree_unflatten(leaves, self.tree), [x for x in leaves if isinstance(x, Tensor)]

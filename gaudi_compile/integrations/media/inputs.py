@@ -49,7 +49,9 @@ class Media:
                 )
         for length in (x for x in self.audio if not isinstance(x, str | os.PathLike)):
             if not isinstance(length, int | float) or not 0 < length <= MOST_SECONDS:
-                raise ConfigError(f"audio is a file, or up to {MOST_SECONDS} seconds, not {length!r}")
+                raise ConfigError(
+                    f"audio is a file, or up to {MOST_SECONDS} seconds, not {length!r}"
+                )
 
     def __bool__(self) -> bool:
         return bool(self.images or self.audio)
@@ -84,7 +86,9 @@ def picture(source: ImageSource) -> Image:
 
 def sound(source: AudioSource, rate: int) -> NDArray[np.float32]:
     if not isinstance(source, str | os.PathLike):
-        return np.random.default_rng(0).normal(0, 0.1, max(int(source * rate), 1)).astype(np.float32)
+        return (
+            np.random.default_rng(0).normal(0, 0.1, max(int(source * rate), 1)).astype(np.float32)
+        )
     try:
         import soundfile
         import soxr
@@ -155,7 +159,9 @@ def _processed(
     processor.tokenizer.padding_side = "left"
     if processor.chat_template:
         parts = [{"type": kind, kind: item} for kind, items in given.items() for item in items]
-        chats = [[{"role": "user", "content": [*parts, {"type": "text", "text": p}]}] for p in prompts]
+        chats = [
+            [{"role": "user", "content": [*parts, {"type": "text", "text": p}]}] for p in prompts
+        ]
         settings = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
         return processor.apply_chat_template(
             chats, return_tensors="pt", processor_kwargs={"padding": True}, **settings

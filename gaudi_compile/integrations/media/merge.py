@@ -69,7 +69,9 @@ def around_call(
     raise failure
 
 
-def _call_by_name(owner: nn.Module, name: str, given: Mapping[str, object], **more: object) -> object:
+def _call_by_name(
+    owner: nn.Module, name: str, given: Mapping[str, object], **more: object
+) -> object:
     taken = {key: given.get(key) for key in _parameters(getattr(type(owner), name))}
     return getattr(owner, name)(**taken | more)
 

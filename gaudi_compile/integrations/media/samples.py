@@ -20,7 +20,9 @@ class Sample:
     processor: Any
     tokens: int = 0  # of its shortest prompt, if the model reads text
 
-    def inputs(self, model: Any, batch: int, length: int = 0, is_padded: bool = False) -> dict[str, Tensor]:
+    def inputs(
+        self, model: Any, batch: int, length: int = 0, is_padded: bool = False
+    ) -> dict[str, Tensor]:
         whole = getattr(model, "_orig_mod", model)
         if self.processor is None:
             made = made_up.inputs_for(whole, self.media, batch)

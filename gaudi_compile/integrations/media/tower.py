@@ -144,7 +144,11 @@ class _Tower(TorchFunctionMode):
         likely = likely_to_vary(step).union(*(each.likely for each in known.forecasts))
         earlier = itertools.chain.from_iterable(each.fixed.items() for each in known.forecasts)
         likely |= {place for place, size in earlier if sizes[place] != size}
-        if step.module is not None and any(map(is_picture, step.tensors)) and patches.has_cutter(step.module):
+        if (
+            step.module is not None
+            and any(map(is_picture, step.tensors))
+            and patches.has_cutter(step.module)
+        ):
             patches.require_one_size(step, likely)
         known.forecasts[MOST_FORECASTS - 1 :] = []
         known.forecasts.insert(0, Forecast.of(step, likely))
@@ -154,7 +158,9 @@ class _Tower(TorchFunctionMode):
 def _has_foreign_hooks(module: nn.Module) -> bool:
     """They would see fake tensors."""
     hooks = (hook for part in module.modules() for hook in hooks_run_by(part))
-    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks
+    )
 
 
 def _report_glue(step: Step, reason: str) -> None:
