@@ -16,6 +16,7 @@ import gaudi_compile
 import zoo
 
 TOLERANCE = 1e-3
+HEAVY = ("conv", "mm", "linear", "softmax", "attention", "sdpa", "embedding", "norm")
 
 _EVERYTHING = bool(os.environ.get("GAUDI_COMPILE_TEST_MODELS"))
 _SLOW = "slow: set GAUDI_COMPILE_TEST_MODELS=1, or run `make test-models`"
@@ -126,6 +127,10 @@ def assert_all_fused(report, **counts):
         assert graph["refusals"] == [], graph["refusals"]
         assert graph["bucketed"]
         assert {name: graph["rewrites"].get(name, 0) for name in counts} == counts, graph
+
+
+def heavy_ops(counts):
+    return [op for op in counts.eager_ops if any(word in op for word in HEAVY)]
 
 
 def run_python(script, **environment):

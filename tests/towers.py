@@ -90,15 +90,14 @@ def request(model, rows, text=3, seed=0):
     for token, rank in ((IMAGE, 2), (VIDEO, 3)):
         if sizes := [size for row in rows for size in row if len(size) == rank]:
             made, counts = _media(kind, sizes, rng)
-            inputs, tokens[rank] = inputs | made, iter([token] * n for n in list(counts))
-            tokens[rank] = iter(list(tokens[rank]))
+            inputs, tokens[rank] = inputs | made, iter([[token] * n for n in counts])
     lines = []
     for row in rows:
         line = torch.randint(1, 250, (text,), generator=rng).tolist()
         for size in row:
             own = next(tokens[len(size)])
             frames = size[0] if len(size) == 3 and kind.startswith("qwen3") else 1
-            line += (own[: len(own) // frames] + [7]) * frames
+            line += [*own[: len(own) // frames], 7] * frames
         lines.append(torch.tensor(line))
     ids = torch.nn.utils.rnn.pad_sequence(lines, batch_first=True, padding_side="left")
     inputs |= {"input_ids": ids, "attention_mask": (ids > 0).long()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import sympy
 import torch
@@ -29,7 +30,7 @@ class Forecaster:
             for pair in zip(values, sources, strict=True)
         ]
         self.symbols = made
-        self.sizes = [
+        self.sizes: list[Any] = [
             env.create_symintnode(symbol, hint=value, source=source)
             for symbol, value, source in zip(made, values, sources, strict=True)
         ]

@@ -98,4 +98,4 @@ def leave_numbers_unspelt(applies: Callable[[CodeType], bool]) -> None:
         else:
             spell(self, *args)
 
-    InstructionTranslatorBase._format_value = spell_constants  # type: ignore[method-assign]
+    InstructionTranslatorBase._format_value = spell_constants  # type: ignore[method-assign,assignment]

@@ -98,7 +98,7 @@ def _by_row(node: fx.Node) -> Sequence[Size]:
 
 
 def _segments(graph: fx.Graph) -> dict[Size, Size]:
-    calls = map(Attention.of, Attention.find(graph))
+    calls = [Attention.of(node) for node in Attention.find(graph)]
     return {call.longest: shape(call.k)[2] for call in calls if is_symbolic(call.longest)}
 
 

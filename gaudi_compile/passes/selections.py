@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from gaudi_compile.compat.dynamo_nodes import name, value
 from gaudi_compile.ops import gaudi
@@ -80,6 +82,10 @@ def _rank(node: object) -> int | None:
     return getattr(value(node), "ndim", None) if isinstance(node, fx.Node) else None
 
 
+def _tensor(node: fx.Node) -> Tensor:
+    return cast(Tensor, value(node))
+
+
 class _Rewriter:
     def __init__(self) -> None:
         self.graph, self.has_changed = fx.Graph(), False
@@ -87,7 +93,7 @@ class _Rewriter:
         self._counts: dict[fx.Node, fx.Node] = {}  # for each selection: how many rows are chosen
         self._numbers: set[fx.Node] = set()  # that follow from a count, and so are tensors now
 
-    def _call(self, at: fx.Node, function: Callable[..., object], *args: object) -> fx.Node:
+    def _call(self, at: fx.Node, function: Callable[..., object], *args: Argument) -> fx.Node:
         made = self.graph.call_function(function, args)
         made.meta = {key: kept for key, kept in at.meta.items() if key != "example_value"}
         self.has_changed = True
@@ -123,13 +129,10 @@ class _Rewriter:
         rows = node.args[-1]
         if node.target is operator.setitem and not _rank(rows) and rows not in self._numbers:
             return self._copy(node)
-        if not isinstance(rows, fx.Node) or _rank(rows) != _rank(x) - _rank(mask) + 1:
+        if not isinstance(rows, fx.Node) or not _rank(rows):
             raise _OtherUse
-        if (
-            value(rows).shape[1:] != value(x).shape[_rank(mask) :]
-            or type(value(rows).shape[0]) is int
-            and len(value(rows)) == 1
-        ):
+        length, *sizes = _tensor(rows).shape
+        if sizes != [*_tensor(x).shape[_rank(mask) :]] or (type(length) is int and length == 1):
             raise _OtherUse  # it is broadcast
         count = self._counts.get(rows) or self._call(node, torch.Tensor.size, new[rows], 0)
         chosen = self._call(node, torch.sum, new[mask])
@@ -143,7 +146,7 @@ class _Rewriter:
             return self._call(node, _holds, None if is_idle else self._new[sources[0]])
         if name(node) == "scalar_tensor":
             return self._new[sources[0]]
-        if name(node) not in _ARITHMETIC or _rank(node) is not None:
+        if name(node) not in _ARITHMETIC or _rank(node) is not None or not callable(node.target):
             raise _OtherUse
         if name(node) != "getitem" or node.args[1] == 0:
             self._numbers.add(node)
@@ -154,7 +157,7 @@ class _Rewriter:
         selection = next(source for source in sources if source in self._counts)
         rows, count = self._new[selection], self._counts[selection]
         if what in ("numel", "sym_numel", "size", "sym_size") and not node.kwargs:
-            if node.args[1:] in ((), (0,), (-_rank(selection),)):
+            if node.args[1:] in ((), (0,), (-_tensor(selection).ndim,)):
                 self._numbers.add(node)
             return self._call(node, _true_size, rows, count, what, *node.args[1:])
         if what == "masked_scatter" and node.args[2:] == (selection,):
@@ -163,7 +166,7 @@ class _Rewriter:
         others = [x for x in sources if x is not selection and _rank(x) == _rank(selection)]
         if what not in _ROW_BY_ROW or _rank(node) != _rank(selection):
             raise _OtherUse
-        if value(selection).dtype == torch.bool or (others and what in ("to", "type_as")):
+        if _tensor(selection).dtype == torch.bool or (others and what in ("to", "type_as")):
             raise _OtherUse
         fitted = {}
         for other in others:

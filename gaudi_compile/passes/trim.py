@@ -14,7 +14,7 @@ from torch import fx
 
 from gaudi_compile.ir import Builder, Size, aten, facts, is_op, prune, shape, spec
 from gaudi_compile.ir.builder import resized
-from gaudi_compile.ir.graphs import ancestors, only_for, merge_repeats
+from gaudi_compile.ir.graphs import ancestors, merge_repeats, only_for
 from gaudi_compile.ir.nodes import (
     has_effect,
     integer,

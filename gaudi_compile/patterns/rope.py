@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -116,7 +116,7 @@ def _half(node: fx.Node) -> tuple[fx.Node, Size, Size, Size] | None:
     """As ``last_axis_slice``, and also for an entry of that axis once it is split in two."""
     part = unshaped(node)
     if is_op(part, aten.slice) and is_op(split := operand(part), aten.reshape):
-        x, sizes, axis, start = operand(split), shape(split), part.args[1], part.args[2]
+        x, sizes, (axis, start) = operand(split), shape(split), cast(list[int], part.args[1:3])
         is_split = sizes[:-2] == shape(x)[:-1] and axis in (len(sizes) - 2, len(sizes) - 1)
         if is_split and sizes[axis] == 2 and shape(part)[axis] == 1:
             half = shape(x)[-1] // 2
@@ -131,7 +131,7 @@ def _turned(node: fx.Node) -> Turned | None:
             if parts is None or is_op(parts[0], aten.neg) == is_op(parts[1], aten.neg):
                 continue
             ends, pairs = parts[:2], parts[2]
-            second, first = (_half(e.args[0] if is_op(e, aten.neg) else e) for e in ends)
+            second, first = (_half(operand(e) if is_op(e, aten.neg) else e) for e in ends)
             if first is None or second is None or first[0] is not second[0]:
                 is_alike = any(shape(x) == shape(turned) for x, _ in _terms(straight))
                 require(not is_alike, "the turned tensor is not made of two halves of one tensor")

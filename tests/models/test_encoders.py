@@ -16,11 +16,10 @@ from helpers import (
     batch,
     compiled,
     generate,
+    heavy_ops,
     one_layer,
     opt_in,
 )
-
-HEAVY = ("conv", "mm", "linear", "softmax", "attention", "sdpa", "embedding", "norm")
 
 
 def t5():
@@ -68,10 +67,6 @@ def llava():
 def in_place(model):
     model.compile(backend="gaudi")
     return model
-
-
-def heavy_ops(counts):
-    return [op for op in counts.eager_ops if any(word in op for word in HEAVY)]
 
 
 @pytest.mark.emulator

@@ -14,8 +14,9 @@ from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import dynamic_axes
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.compat.tensors import become
+from gaudi_compile.compat.trees import tree_unflatten
 from gaudi_compile.integrations.media.forecast import Forecast, Place, sizes_of
-from gaudi_compile.integrations.media.steps import Function, Step
+from gaudi_compile.integrations.media.steps import Step
 from gaudi_compile.runtime import requests
 
 # A value in a chain: the number of the step that makes it, or -1 for an input, and which of those.
@@ -123,7 +124,7 @@ def _function(
             nodes[link.sources[at]] if at in link.sources else x
             for at, x in enumerate(link.step.leaves)
         ]
-        result = _call(graph, root, link.step, *link.step.arguments(given))
+        result = _call(graph, root, link.step, given)
         for at, keys in enumerate(link.forecast.keys):
             part = result
             for key in keys:
@@ -133,10 +134,8 @@ def _function(
     return fx.GraphModule(nn.Module(), graph).forward
 
 
-def _call(
-    graph: fx.Graph, root: fx.Node, step: Step, args: tuple[object, ...], kwargs: dict[str, object]
-) -> fx.Node:
-    function: Function = step.function
+def _call(graph: fx.Graph, root: fx.Node, step: Step, leaves: list[object]) -> fx.Node:
+    function, (args, kwargs) = step.function, tree_unflatten(leaves, step.tree)
     if step.module is not None:
         for name in step.path:
             root = graph.call_function(getattr, (root, name))

@@ -6,6 +6,7 @@ Their messages are not needed: a call that fails one is made again, uncompiled, 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -27,7 +28,9 @@ def _is_check(function: object) -> bool:
     return frames.is_merging() and function is getattr(library, _CHECK, None)
 
 
-def require(cond: object, msg: object, error_type: object = None) -> None:
+def require(
+    cond: bool | Tensor | Callable[[], bool | Tensor], msg: object, error_type: object = None
+) -> None:
     holds = cond() if callable(cond) else cond
     if isinstance(holds, Tensor):
         gaudi._assert_holds(holds)

@@ -109,7 +109,7 @@ def inputs_for(
     """One row for each prompt, on the model's device. A model that reads no text gets none."""
     media.check_fits(model)
     rate = getattr(getattr(processor, "feature_extractor", processor), "sampling_rate", 16000)
-    given = {
+    given: dict[str, list[object]] = {
         "image": [picture(source) for source in media.images],
         "audio": [sound(source, rate) for source in media.audio],
     }

@@ -50,7 +50,7 @@ def _images(model: Any, media: Media, batch: int) -> tuple[dict[str, Tensor], in
     tower = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     is_file = str | os.PathLike
     sizes = [picture(x).size[::-1] if isinstance(x, is_file) else x for x in media.images] * batch
-    method = getattr(model.base_model, "get_image_features", None)
+    method: Any = getattr(model.base_model, "get_image_features", None)
     stated = method and inspect.signature(method).parameters.get("image_sizes")
 
     def grids(merge: int) -> Tensor:

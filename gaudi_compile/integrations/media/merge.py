@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -52,10 +53,10 @@ def around_call(
         with frames.merging():
             if FEATURES not in names or hooks_run_by(module):
                 return call(args, kwargs)
-            scope = Scope(model)
+            scope, base = Scope(model), cast(nn.Module, module.base_model)
             with scope.held(), scope.entered():
-                features = _run_towers(module.base_model, given)
-            joined = {kind: _joined(module.base_model, made) for kind, made in features.items()}
+                features = _run_towers(base, given)
+            joined = {kind: _joined(base, made) for kind, made in features.items()}
             result = call((), {**given, FEATURES: joined})
     except Unmet as error:
         failure = error
@@ -78,12 +79,13 @@ def _call_by_name(
 
 def _run_towers(base: nn.Module, given: Arguments) -> dict[str, object]:
     """Takes the pixels out of ``given``, and puts in positions that need the images' sizes."""
-    features = dict(given.get(FEATURES) or {})
-    if given.get(FEATURES) is not None:
-        return features
+    if isinstance(made := given.get(FEATURES), Mapping):
+        return dict(made)
+    features = {}
     if given.get("position_ids") is None and hasattr(base, "compute_3d_position_ids"):
         like = given.get("inputs_embeds")
-        like = given["input_ids"].unsqueeze(2) if like is None else like  # only its shape is read
+        if like is None:
+            like = cast(Tensor, given["input_ids"]).unsqueeze(2)  # only its shape is read
         positions = _call_by_name(base, "compute_3d_position_ids", given, inputs_embeds=like)
         given["position_ids"] = positions
     asked = {name: given[name] for name in _ASKED_OF_ALL if given.get(name)}

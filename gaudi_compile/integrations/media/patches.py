@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from typing import TypeGuard, cast
 
 from torch import Tensor, nn
 
+from gaudi_compile.compat.module_hooks import hooks_run_by
 from gaudi_compile.integrations.media.forecast import (
     Forecast,
     Place,
@@ -29,11 +31,9 @@ def has_cutter(module: nn.Module) -> bool:
     return any(map(_is_cutter, module.modules()))
 
 
-def is_cut_by(module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
-    if not _is_cutter(module) or kwargs or module._forward_hooks or module._forward_pre_hooks:
-        return False
-    (x,) = args
-    return isinstance(x, Tensor) and x.ndim == 4 and x.shape[2:] != module.kernel_size
+def cuts(module: nn.Module, x: Tensor) -> TypeGuard[nn.Conv2d]:
+    is_plain = x.ndim == 4 and not hooks_run_by(module)
+    return is_plain and _is_cutter(module) and x.shape[2:] != module.kernel_size
 
 
 def on_rows(module: nn.Conv2d, rows: Tensor) -> tuple[Tensor, dict[str, list[object]]]:
@@ -41,11 +41,11 @@ def on_rows(module: nn.Conv2d, rows: Tensor) -> tuple[Tensor, dict[str, list[obj
     return module(rows.unflatten(1, (-1, *module.kernel_size))).flatten(1), {}
 
 
-def convolve(module: nn.Conv2d, x: Tensor, call: Callable[[Tensor], Tensor]) -> Tensor:
+def convolve(module: nn.Conv2d, x: Tensor, call: Callable[[Tensor], object]) -> Tensor:
     """``call`` does what ``on_rows`` does."""
     height, width = module.kernel_size
     grid = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-    made = call(grid.flatten(3).flatten(0, 2))
+    made = cast(Tensor, call(grid.flatten(3).flatten(0, 2)))
     return made.reshape(*grid.shape[:3], -1).permute(0, 3, 1, 2).contiguous()
 
 

@@ -17,6 +17,7 @@ from gaudi_compile.compat.trees import TreeSpec, tree_flatten, tree_unflatten
 Function = Callable[..., object]
 # The outputs that transformers' hooks are collecting: how many there are so far, of each kind.
 Collected = tuple[tuple[str, int | tuple[int, ...]], ...]
+Called = tuple[object, dict[str, list[object]]]  # a result, and what the hooks have added
 _CONSTANTS = (int, float, str, torch.dtype, torch.device, torch.memory_format, slice, EllipsisType)
 
 
@@ -57,11 +58,13 @@ class Step:
     @functools.cached_property
     def form(self) -> Hashable:
         """All of the call but its sizes."""
-        leaves = tuple(
-            (x.dtype, x.device, x.shape if isinstance(x, nn.Parameter) else x.ndim) if isinstance(x, Tensor)
-            else int if self.is_count(x) else repr(x)
-            for x in self.leaves
-        )  # fmt: skip
+
+        def kind(x: object) -> Hashable:
+            if isinstance(x, Tensor):
+                return x.dtype, x.device, x.shape if isinstance(x, nn.Parameter) else x.ndim
+            return int if self.is_count(x) else repr(x)
+
+        leaves = tuple(map(kind, self.leaves))
         return self.function, self.path, self.tree, leaves, autocast.is_on()
 
     def arguments(self, leaves: Sequence[object]) -> tuple[tuple[object, ...], dict[str, object]]:
@@ -70,11 +73,11 @@ class Step:
 
 @functools.cache
 def calling(collected: Collected) -> Function:
-    """A step's function for a module. It gives the result, and what the hooks have added."""
+    """A step's function for a module."""
     from transformers.utils.output_capturing import _active_collector as collector
 
-    def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-        lists = {name: [None] * n for name, n in collected if isinstance(n, int)}
+    def call(module: nn.Module, /, *args: object, **kwargs: object) -> Called:
+        lists: dict[str, list[object]] = {k: [None] * n for k, n in collected if isinstance(n, int)}
         token = collector.set({**dict(collected), **lists})
         try:
             result = module(*args, **kwargs)

@@ -1,20 +1,21 @@
 """Runs a tower, whose Python follows each image's size, as a few bucketed graphs.
 
-A module that can be traced is not run when it is called. It gives blank tensors of the right shapes,
-and joins a chain that runs as one graph once a value is needed. Any other module is *glue*: it runs
-as plain Python, and its own modules and matmuls join the chain in turn. So no graph ever sees an
-image's height, its width or the list of images.
+A module that can be traced is not run when it is called. It gives blank tensors of the right
+shapes, and joins a chain that runs as one graph once a value is needed. Any other module is *glue*:
+it runs as plain Python, and its own modules and matmuls join the chain in turn. So no graph ever
+sees an image's height, its width or the list of images.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from gaudi_compile.caches import CACHES
@@ -107,8 +108,9 @@ class _Tower(TorchFunctionMode):
 
         step = Step.of(steps.calling(steps.collected_so_far()), args, kwargs, module, path)
         try:
-            if patches.is_cut_by(module, args, kwargs):
-                return patches.convolve(module, args[0], lambda x: put_off(patches.on_rows, x))
+            if len(step.leaves) == len(step.tensors) == 1 and patches.cuts(module, *step.tensors):
+                on_rows = functools.partial(put_off, patches.on_rows)
+                return patches.convolve(module, step.tensors[0], on_rows)
             return handle_torch_function(self._put_off, (), module, step)
         except Unforeseeable as error:
             reason = str(error)
@@ -124,11 +126,11 @@ class _Tower(TorchFunctionMode):
         if self._chain.calls(module):  # as in a loop over images, whose number must not matter
             self._chain.run()
         forecast = self._forecast(step)
-        result, collected = self._chain.add(step, forecast)
+        result, collected = cast(steps.Called, self._chain.add(step, forecast))
         if forecast.writes or module.training:
             self._chain.run()
         for name, more in collected.items():
-            steps.collector()[name] += more
+            cast(list[object], steps.collector()[name]).extend(more)
         return result
 
     def _known(self, step: Step) -> _Known:

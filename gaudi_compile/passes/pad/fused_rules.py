@@ -28,7 +28,7 @@ def _per_row(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
 def _attention(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     """Mask out the padded keys, and make them finite too: a weight of 0 does not cancel a NaN."""
     q, mask, causal, keys = c[a["q"]], c[a["mask"]], a["causal"], shape(a["k"])[2]
-    finite = {name: _finite(c, a[name]) for name in ("k", "v") if name in a}
+    finite: dict[str, torch.Tensor] = {x: _finite(c, a[x]) for x in ("k", "v") if x in a}
     if a["bounds"] and (packed := _in_segments(c, node, a, finite)) is not None:
         return packed
     if causal:
