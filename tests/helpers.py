@@ -1,5 +1,6 @@
 """What the tests share: running a thing twice, stock and compiled, and comparing."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import transformers
 from packaging.version import Version
 
 import gaudi_compile
+from gaudi_compile import emulator
 
 import zoo
 
@@ -127,6 +129,11 @@ def assert_all_fused(report, **counts):
         assert graph["refusals"] == [], graph["refusals"]
         assert graph["bucketed"]
         assert {name: graph["rewrites"].get(name, 0) for name in counts} == counts, graph
+
+
+def watching(device):
+    """Gives the emulator's counts if it is the device, and otherwise ``None``."""
+    return emulator.count() if torch.device(device).type == "hpu" else contextlib.nullcontext()
 
 
 def heavy_ops(counts):

@@ -3,6 +3,7 @@
 import zlib
 
 import hybrids
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -128,3 +129,30 @@ def _media(kind, sizes, rng):
         return {pixels: patches, f"{modality}_position_ids": torch.stack(places), **more}, counts
     pictures = torch.randn(len(sizes), 3, 12, 12, generator=rng)
     return {pixels: pictures}, [9 if kind == "gemma3" else 36] * len(sizes)
+
+
+def whisper(frames):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": sizes[name] for side in ("encoder", "decoder") for name in sizes},
+        vocab_size=256, d_model=32, num_mel_bins=8, max_source_positions=frames // 2,
+        pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1,
+        begin_suppress_tokens=None, max_target_positions=24,
+    )  # fmt: skip
+    return reinitialise(transformers.WhisperForConditionalGeneration(config))
+
+
+def tokenizer():
+    """Its words are w1 to w255, but for the image's."""
+    names = {"<image>" if n == IMAGE else f"w{n}": n for n in range(zoo.VOCAB_SIZE)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(names, unk_token="w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "w0", "extra_special_tokens": {"image_token": "<image>"}}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
+def llava_processor():
+    pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 12}, crop_size=12)
+    return transformers.LlavaProcessor(
+        pictures, tokenizer(), PATCH, "default", num_additional_image_tokens=1
+    )

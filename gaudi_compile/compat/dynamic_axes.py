@@ -34,6 +34,8 @@ def _varying_axes(tensor: torch.Tensor, name: str) -> tuple[int, ...]:
         return tuple(map(int, stated[1]))
     if tensor.ndim == 3 and name.endswith("['position_ids']"):  # [axes, batch, length]
         return (1, 2)
+    if tensor.ndim == 2 and tensor.is_floating_point() and name.endswith("_ids']"):
+        return (0,)  # a position on several axes for each token
     is_mask = tensor.dtype == torch.bool or "mask" in name
     if tensor.ndim == 4:  # [batch, heads, length, width], or a mask [batch, heads, queries, keys]
         return (0, 2, 3) if is_mask else (0, 2)

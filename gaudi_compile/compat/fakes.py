@@ -17,12 +17,17 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from gaudi_compile.compat.distributed import is_dtensor, local, with_shard
 from gaudi_compile.compat.trees import tree_leaves
 
 # What code raises on fake tensors if it needs their values.
-NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+NEEDS_VALUES = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 
 
 def materialize(module: torch.nn.Module, device: torch.device) -> None:

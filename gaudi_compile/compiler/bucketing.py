@@ -21,9 +21,11 @@ from gaudi_compile.compiler.buckets import (
     round_up,
 )
 from gaudi_compile.compiler.step_bytes import FIXED_BYTES, StepBytes
-from gaudi_compile.ir import Size
+from gaudi_compile.ir import Size, facts, shape
 from gaudi_compile.ir.arithmetic import evaluator
+from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.plan import Plan
+from gaudi_compile.ir.roles import CrossCache
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.options import Options
 from gaudi_compile.passes.pad.segments import band_for
@@ -59,6 +61,7 @@ class Ladders:
     length: Rounding
     capacity: Rounding  # of a slab
     reserved: int  # the rows to allocate at once for a cache that keeps all of them
+    source: Rounding  # of a cross-attention cache, on which a prefill and its steps must agree
 
 
 class Bucketing:
@@ -74,6 +77,10 @@ class Bucketing:
             [index for index, group in enumerate(plan.groups) if group.total == atom]
             for atom in plan.axes.atoms
         ]
+        crossed = [node for node in inputs(plan.graph) if isinstance(facts.role(node), CrossCache)]
+        sources = {shape(node)[2] for node in crossed}
+        sources |= {group.total for group in plan.groups if group.is_cross}
+        self._sources = [at for at, atom in enumerate(plan.axes.atoms) if atom in sources]
         self._followers = self._find_followers()
         places = {atom: at for at, atom in enumerate(plan.axes.atoms)}
         self._ties = {places[atom]: tie for atom, tie in plan.ties.items()}
@@ -117,6 +124,8 @@ class Bucketing:
                 slabs = [capacities[group] for group in groups] or sorted(capacities)[-1:]
                 size = min([ladders.length(size), *[rows for rows in slabs if rows >= size]])
             key.append(ladders.batch(size) if kind == "batch" else size)
+        for at in self._sources:
+            key[at] = ladders.source(atoms[at])
         for at, (leader, value_at) in self._followers.items():
             (most,) = value_at(key[leader])
             if most >= atoms[at]:
@@ -158,8 +167,8 @@ class Bucketing:
     def ladders(self, batch: int, final_length: int, warmed: Warmed | None) -> Ladders:
         """``batch`` is that of the caches, and ``final_length`` is 0 if it is not known."""
         if self._plan.is_tower:
-            options = self._options
-            return Ladders(image_ladder(options), prompt_ladder(options), self.coarse_lengths, 0)
+            patches = prompt_ladder(self._options)
+            return Ladders(image_ladder(self._options), patches, self.coarse_lengths, 0, patches)
         key = (batch, final_length, warmed)
         if key not in self._ladders:
             if len(self._ladders) > 4096:
@@ -183,7 +192,7 @@ def _choose(
     prompts = _as_warmed(prompt_ladder(options), coarse, warmed.prompts if warmed else ())
     stated = options.max_length + 1 if options.max_length else 0
     if not cost.per_token and not cost.per_row:
-        return Ladders(coarse_batches, prompts, coarse, stated)
+        return Ladders(coarse_batches, prompts, coarse, stated, prompts)
     final_length = max(final_length, warmed.final_length if warmed else 0)
 
     def batches(fine: Rounding) -> Rounding:
@@ -196,9 +205,9 @@ def _choose(
 
     batch_of = batches(lambda n: min(coarse_batches(n), round_up(max(n, 1), _batch_step(cost, n))))
     if not cost.per_token:
-        return Ladders(batch_of, prompts, coarse, stated)
+        return Ladders(batch_of, prompts, coarse, stated, prompts)
     if not has_default_lengths(options):
-        return Ladders(batch_of, coarse, coarse, stated)
+        return Ladders(batch_of, coarse, coarse, stated, coarse)
     step = functools.partial(_length_step, cost, batch_of(batch))
 
     def capacity(rows: int) -> int:
@@ -219,7 +228,7 @@ def _choose(
     def attended(rows: int) -> int:
         return round_up(max(rows, 1), step(rows)) if rows <= wanted else grow(rows)
 
-    return Ladders(batch_of, attended if is_decode else prompts, grow, wanted)
+    return Ladders(batch_of, attended if is_decode else prompts, grow, wanted, prompts)
 
 
 def _length_step(cost: StepBytes, batch: int, length: int) -> int:

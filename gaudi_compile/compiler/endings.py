@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from gaudi_compile.caches import CACHES
-from gaudi_compile.compat import tracing
+from gaudi_compile.compat import fakes, tracing
 from gaudi_compile.compat.symbolic_trace import SymbolicTrace
 from gaudi_compile.compat.traced_frame import SizeGuards, guarded_symbols, symbols_of
 from gaudi_compile.compiler.plans import capture, make_plan
@@ -209,7 +209,10 @@ class _Attempt:
 
         def run(*given: object) -> list[Tensor]:
             slabs, settings = given[: len(_SLABS)], enumerate(given[len(_SLABS) :])
-            made = ending.function(*slabs, *[fixed.get(place, x) for place, x in settings])
+            try:
+                made = ending.function(*slabs, *[fixed.get(place, x) for place, x in settings])
+            except fakes.NEEDS_VALUES:
+                raise Unsupported("it reads a tensor's values on the host") from None
             return [dict(zip((STATUS, SCORES, IDS), made, strict=True))[role] for role in results]
 
         self.settings = [stand_in(place, value) for place, value in enumerate(ending.settings)]

@@ -46,7 +46,7 @@ class StepBytes:
                 experts, chosen = experts + size, shape(moe.args[1])[1] / shape(moe.args[3])[0]
             elif not all(is_op(reader, aten.embedding) for reader in readers):
                 dense += size
-        likes = [slab.like for slab in plan.slabs]
+        likes = [slab.like for group in plan.groups if not group.is_cross for slab in group.slabs]
         per_token = sum(like.shape[1] * like.shape[3] * like.dtype.itemsize for like in likes)
         return cls(dense, experts, chosen, per_token, resident, _state_bytes(plan.graph))
 

@@ -107,6 +107,28 @@ def _hook_library() -> None:
     GenerationMixin._sample = sample_in_one_program
     CacheLayerMixin.reorder_cache = reorder_in_place
     _hook_recurrent_layers()
+    _hook_cross_caches()
+
+
+def _hook_cross_caches() -> None:
+    """All the beams of a row attend to the same source, so their order does not matter to it."""
+    from transformers import EncoderDecoderCache, GenerationMixin
+
+    reorder, search = (
+        EncoderDecoderCache.reorder_cache,
+        inspect.unwrap(GenerationMixin._beam_search),
+    )
+
+    @functools.wraps(reorder)
+    def reorder_own_tokens(cache: Any, beam_idx: Tensor) -> None:
+        served = None if torch.compiler.is_compiling() else _running()
+        is_ours = served and not served.request.is_callers_cache
+        if is_ours and sys._getframe(1).f_code is search.__code__:
+            cache.self_attention_cache.reorder_cache(beam_idx)
+        else:
+            reorder(cache, beam_idx)
+
+    EncoderDecoderCache.reorder_cache = reorder_own_tokens
 
 
 def _hook_recurrent_layers() -> None:

@@ -49,6 +49,7 @@ class CacheGroup:
     capacity: sympy.Symbol
     offset: Size  # the slab's row at which the cache starts
     slabs: list[Slab]
+    is_cross: bool = False  # later steps take it as a `CrossCache`, so it needs no room to grow
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Plan:
     findings: GraphReport  # what the passes rewrote and refused
     requirements: fx.Graph | None  # which raises for inputs that the traced code would refuse
     is_tower: bool  # so that its batch is of images, and its lengths are in patches
+    has_exact_sides: bool  # so that it is for one height and width of a picture
     # The atoms that take another size's bucket, plus a number.
     ties: Mapping[Size, tuple[Size, int]]
     # The atoms that are the longest of some packed segments, each with the segments' total.

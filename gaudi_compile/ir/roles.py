@@ -44,6 +44,11 @@ class Activation(Argument):
 
 
 @dataclass(frozen=True)
+class CrossCache(Activation):
+    """Keys or values that a step attends to and does not add to. It reads them in their slab."""
+
+
+@dataclass(frozen=True)
 class State(Argument):
     """An argument that the graph writes to."""
 
@@ -98,3 +103,6 @@ class Written(Role):
     """An output that is the new value of an input, until ``write_back`` stores it there."""
 
     target: Role  # a State or a Slab
+
+
+IN_SLABS = (Slab, Recurrent, CrossCache)  # the inputs that stay in place from step to step

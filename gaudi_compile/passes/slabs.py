@@ -18,10 +18,17 @@ from torch import fx
 
 from gaudi_compile.ir import Builder, Size, Spec, aten, facts, is_op, prune, shape, spec
 from gaudi_compile.ir.builder import resized
-from gaudi_compile.ir.graphs import add_input, merge_repeats, outputs_by_role, returned, set_outputs
+from gaudi_compile.ir.graphs import (
+    add_input,
+    inputs,
+    merge_repeats,
+    outputs_by_role,
+    returned,
+    set_outputs,
+)
 from gaudi_compile.ir.plan import CacheGroup
-from gaudi_compile.ir.roles import Role, Slab, Written
-from gaudi_compile.ir.spec import tidy
+from gaudi_compile.ir.roles import Activation, CrossCache, Role, Slab, Written
+from gaudi_compile.ir.spec import is_symbolic, tidy
 from gaudi_compile.ops import Attention, KvAppend, Quantize, gaudi
 from gaudi_compile.patterns.kv_append import last_rows
 
@@ -42,7 +49,7 @@ def place_in_slabs(graph: fx.Graph) -> list[CacheGroup]:
         for role, view in views.items():  # each result needs its own storage
             key = (batch, shape(past)[2] if past else 0, total, 0 if view is node else view.args[2])
             if key not in groups:
-                groups[key] = _group(key, len(groups))
+                groups[key] = replace(_group(key, len(groups)), is_cross=_is_cross(node))
             group = groups[key]
             like = spec(node).like(resized(shape(node), 2, group.capacity))
             group.slabs.append(Slab(len(written), like, facts.role(past) if past else None, role))
@@ -62,7 +69,26 @@ def place_in_slabs(graph: fx.Graph) -> list[CacheGroup]:
         _read_whole_window(node, reads)
     prune(graph)
     merge_repeats(graph)
+    for node in filter(_is_only_attended, inputs(graph) if groups else ()):
+        if type(given := facts.role(node)) is Activation:
+            facts.role.set(node, CrossCache(given.index))
+            facts.finite.set(node, True)
     return list(groups.values())
+
+
+def _is_cross(append: fx.Node) -> bool:
+    """Whether a new cache is read by the queries of another sequence."""
+    queries = [Attention.of(user).q for user in append.users if is_op(user, Attention.op)]
+    is_other = bool(queries) and all(shape(q)[2] != shape(append)[2] for q in queries)
+    return is_other and KvAppend.of(append).past is None
+
+
+def _is_only_attended(node: fx.Node) -> bool:
+    if not all(size.is_Symbol for size in filter(is_symbolic, shape(node))):
+        return False  # padding may lie between its rows
+    calls = [Attention.of(user) for user in node.users if is_op(user, Attention.op)]
+    is_keyed = all(node in (call.k, call.v) and node is not call.q for call in calls)
+    return is_keyed and 0 < len(calls) == len(node.users)
 
 
 def _group(key: tuple[Size, ...], number: int) -> CacheGroup:

@@ -56,6 +56,14 @@ class Equalities:
         a, b = self.resolve(a), self.resolve(b)
         if a == b or self.value(a) != self.value(b):
             return
+        terms = [sorted(sympy.Add.make_args(size), key=self.value) for size in (a, b)]
+        is_alike = len(terms[0]) > 1 and [*map(self.value, terms[0])] == [
+            *map(self.value, terms[1])
+        ]
+        if is_alike and all(term.is_Symbol for term in terms[0] + terms[1]):
+            for pair in zip(*terms, strict=True):  # as in two sequences that are each joined
+                self.join(*pair)
+            return
         difference = sympy.expand(a - b)
         bare = [size for size in (b, a) if isinstance(size, sympy.Symbol)]
         # Solving `s + t == 8` for s would hide the constant, so only a lone symbol is solved for.

@@ -38,6 +38,10 @@ from gaudi_compile.targets import Target, target_for
 MOST_PLANS = 32
 MOST_EXACT_PLANS = 4  # each is compiled for one shape only
 _PER_SIZE = "a graph is compiled anew for each size"
+_PER_PICTURE = (
+    "a graph that convolves a picture and attends to it gets a program for each height and width; "
+    "keep to a few sizes"
+)
 _NOT_THE_USERS = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
@@ -253,14 +257,16 @@ class CompiledGraph:
         if len(version.plans) >= (MOST_PLANS if version.can_be_padded else MOST_EXACT_PLANS):
             raise Unsupported(f"it already has plans for {len(version.plans)} other sets of sizes")
         exact_sizes = not version.can_be_padded
-        if not exact_sizes and any(
-            runner.is_for_other_sizes(values) for runner, _ in version.plans
-        ):
+        padded = (runner for runner, _ in version.plans if not runner.plan.has_exact_sides)
+        if not exact_sizes and any(runner.is_for_other_sizes(values) for runner in padded):
             reason = "an input that it writes rows to, or a convolution's kernel, changes size"
             self._per_size(version, reason)
         with tracing.compiling(), torch.no_grad(), autocast.off():
             runner, call = self._plan(version.captured, args, values, exact_sizes)
         self.notes.rewritten(self._number, runner.plan.findings)
+        if runner.plan.has_exact_sides:
+            self.notes.not_bucketed()
+            events.warn_once(_PER_PICTURE)
         try:
             with torch.no_grad(), autocast.off():
                 results = call(args, values)

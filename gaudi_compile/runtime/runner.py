@@ -39,11 +39,11 @@ from gaudi_compile.runtime.batch_parts import BatchParts
 from gaudi_compile.runtime.extents import visible_columns
 from gaudi_compile.runtime.owners import Owner, owner_of
 from gaudi_compile.runtime.signature import Shapes, Signature
-from gaudi_compile.runtime.slabs import Lengths, OpenSlabs
+from gaudi_compile.runtime.slabs import Lengths, OpenSlabs, holding
 from gaudi_compile.runtime.tool import Tool
 from gaudi_compile.targets import Target
 from gaudi_compile.targets.driver import SizedRun
-from gaudi_compile.targets.launcher import Access, Run
+from gaudi_compile.targets.launcher import Access, Lease, Run
 
 MOST_BUCKETS = 1024  # programs that one plan keeps; past it the oldest goes
 _AT_TRUE_SIZES = "one op runs by itself at its true sizes, between bucketed programs"
@@ -87,6 +87,7 @@ class Call:
     volume: Callable[[Sequence[int]], int]
     bucket: Bucket = field(init=False)
     recurrent: states.OpenStates | None = None
+    cross_caches: dict[int, Lease] = field(default_factory=dict)  # by their places as inputs
     rows: int | None = None  # of each part, if the batch is split; the bucket is then a part's
     part_bytes: int = 0  # of a part's own slabs
 
@@ -128,6 +129,9 @@ class PlanRunner:
         self._known = Formulas(symbols, self._sizes_known_before())
         self._buckets: dict[tuple[object, ...], Bucket] = {}
         self._models: set[int] = set()
+        self._hand_out = [
+            functools.partial(states.hand_out, self.launcher, x) for x in (False, True)
+        ]
 
     def _sizes_known_before(self) -> Iterator[Size]:
         for group in self.plan.groups:
@@ -190,6 +194,10 @@ class PlanRunner:
             given = {at: inputs[at] for at in sizes}
             call.recurrent = states.OpenStates(given, sizes, self.launcher)
             inputs = [call.recurrent.slabs.get(at, x) for at, x in enumerate(inputs)]
+        if sizes := call.bucket.shapes.cross_caches:
+            call.cross_caches = holding({at: inputs[at] for at in sizes}, sizes, self.launcher)
+            for at, lease in call.cross_caches.items():
+                inputs[at] = lease.slab
         return inputs
 
     def true_sizes(self, call: Call) -> list[int]:
@@ -207,7 +215,7 @@ class PlanRunner:
         """Gives a tensor for each of the plan's output roles."""
         if call.recurrent:
             call.recurrent.copy_back()
-        hand_out = functools.partial(states.hand_out, self.launcher, call.request.hides_cache)
+        hand_out = self._hand_out[call.request.hides_cache]
         made = self.signature.outputs(computed, call.bucket.shapes, self._true(call), hand_out)
         return made + [view for slabs in call.opened for view in slabs.close()]
 

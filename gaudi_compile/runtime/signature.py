@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from gaudi_compile.ir import facts, outputs, shape
 from gaudi_compile.ir.graphs import inputs, outputs_by_role
 from gaudi_compile.ir.plan import Plan
-from gaudi_compile.ir.roles import Argument, Recurrent, Returned, Role, Slab, State
+from gaudi_compile.ir.roles import IN_SLABS, Argument, CrossCache, Recurrent, Returned, Role, State
 from gaudi_compile.ir.sizes import SizeValues
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.passes.join import Joint
@@ -31,6 +31,7 @@ class Shapes:
     input_factors: list[results.Factors]
     output_factors: list[results.Factors]
     states: dict[int, list[int]]  # by their places among the inputs
+    cross_caches: dict[int, list[int]]  # likewise
 
 
 class Signature:
@@ -54,13 +55,12 @@ class Signature:
         self._padded = {
             position: node
             for position, node in enumerate(nodes)
-            if not isinstance(facts.role(node), Slab | Recurrent) and not facts.is_weight(node)
+            if not isinstance(facts.role(node), IN_SLABS) and not facts.is_weight(node)
         }
-        self._states = {
-            position: node
-            for position, node in enumerate(nodes)
-            if isinstance(facts.role(node), Recurrent)
-        }
+        self._states, self._cross_caches = (
+            {at: node for at, node in enumerate(nodes) if isinstance(facts.role(node), kind)}
+            for kind in (Recurrent, CrossCache)
+        )
         self._merged = {
             position
             for position, node in self._padded.items()
@@ -109,7 +109,7 @@ class Signature:
 
     def _access(self, node: fx.Node) -> Access:
         role = facts.role(node)
-        if isinstance(role, Slab | Recurrent):
+        if isinstance(role, IN_SLABS):
             return Access.SLAB
         if role.is_weight:
             return Access.FIXED
@@ -123,8 +123,11 @@ class Signature:
     def shapes(self, buckets: SizeValues) -> Shapes:
         inputs = [self._factors(node, buckets) for node in self._padded.values()]
         made = [self._factors(node, buckets) for node in self._outputs]
-        states = {at: _sizes(self._factors(node, buckets)) for at, node in self._states.items()}
-        return Shapes(list(map(_sizes, inputs)), inputs, made, states)
+        states, cross_caches = (
+            {at: _sizes(self._factors(node, buckets)) for at, node in nodes.items()}
+            for nodes in (self._states, self._cross_caches)
+        )
+        return Shapes(list(map(_sizes, inputs)), inputs, made, states, cross_caches)
 
     def inputs(self, args: Sequence[Tensor], shapes: Shapes, true: SizeValues) -> list[Tensor]:
         inputs = [args[source] for source in self._sources]

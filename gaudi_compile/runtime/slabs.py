@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -142,7 +142,7 @@ class OpenSlabs:
         Moving at once frees a long prompt's rows behind a window, and no view ever fills its slab,
         which would cost a Dynamo graph. A step clears only one dropped row.
         """
-        is_full = self.offset + self.sizes.total == self.capacity
+        is_full = self.offset + self.sizes.total == self.capacity and not self.group.is_cross
         return (
             self._has_moved
             or self.next_capacity != self.capacity
@@ -156,6 +156,8 @@ class OpenSlabs:
         self._leases = self._copy([None] * len(self.group.slabs), self._launcher)
 
     def _capacity(self, rows: int) -> int:
+        if self.group.is_cross:
+            return self._ladders.source(self.sizes.total)
         reserved = self._ladders.reserved if self.group.dropped == 0 else 0
         return self._ladders.capacity(max(rows, reserved))
 
@@ -226,6 +228,30 @@ class OpenSlabs:
                     weakref.ref(view),
                 ]
         return views
+
+
+def holding(
+    caches: Mapping[int, Tensor], sizes: Mapping[int, Sequence[int]], launcher: Launcher
+) -> dict[int, Lease]:
+    """The slabs of caches that are only read. One that is not in a slab of its size is copied."""
+    leases = {}
+    for at, cache in caches.items():
+        tip = _tips.get(id(cache))
+        if (
+            tip
+            and _is_intact(tip, cache)
+            and not tip.offset
+            and [*tip.lease.slab.shape] == sizes[at]
+        ):
+            leases[at] = tip.lease
+    others = {
+        at: Spec.of(cache).like(sizes[at]) for at, cache in caches.items() if at not in leases
+    }
+    with torch.inference_mode(False), torch.no_grad():
+        for at, lease in zip(others, launcher.slabs(list(others.items())), strict=True):
+            lease.slab.zero_()[tuple(map(slice, caches[at].shape))] = caches[at]
+            leases[at] = lease
+    return leases
 
 
 def reorder(entries: Sequence[Tensor], order: Tensor, spares: dict[Spec, Tensor]) -> bool:

@@ -25,7 +25,7 @@ from gaudi_compile.ir import Spec, facts, outputs, shape, spec
 from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import is_random
 from gaudi_compile.ir.plan import Plan
-from gaudi_compile.ir.roles import Activation, LoopSlab, Recurrent, Role, Slab
+from gaudi_compile.ir.roles import IN_SLABS, Activation, LoopSlab, Recurrent, Role
 from gaudi_compile.passes.join import GOES_ON, LOGITS, STATUS, Joint
 from gaudi_compile.report import events
 from gaudi_compile.runtime import requests
@@ -152,7 +152,7 @@ class SteadySteps:
         likes = {
             at: Spec.of(given[at]).like()
             for at, role in enumerate(roles)
-            if call.bucket.access[at] is Access.SLAB and not isinstance(role, Slab | Recurrent)
+            if call.bucket.access[at] is Access.SLAB and not isinstance(role, IN_SLABS)
         }
         self._sizes = len(given)
         likes[self._sizes] = Spec((count,), torch.int64, runner.setting.target.device).like()
@@ -251,7 +251,7 @@ class SteadySteps:
             return None
         for new, old in pairs:
             new.follow(old)
-        call.recurrent = last.recurrent
+        call.recurrent, call.cross_caches = last.recurrent, last.cross_caches
         return call
 
     def launch(self, call: Call) -> Step:

@@ -21,7 +21,7 @@ from gaudi_compile.distributed.rank import current_rank
 from gaudi_compile.ir import aten, facts, is_op, origin, outputs
 from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import is_mutation, is_pointwise, is_view, op_name, op_of, specs
-from gaudi_compile.ir.roles import Recurrent, Slab
+from gaudi_compile.ir.roles import IN_SLABS
 from gaudi_compile.passes.outline import outline
 from gaudi_compile.targets.base import ChipFigures, Target
 from gaudi_compile.targets.hpu import work
@@ -104,7 +104,7 @@ def program_cost(static: fx.Graph, target: Target, by_layer: bool) -> ProgramCos
     last_use = {node: index for index, region in enumerate(regions) for node in region.inputs}
     last_use |= dict.fromkeys(outputs(static), len(regions))
     given = [n for n in inputs(static) if not facts.is_weight(n)]
-    given = [n for n in given if not isinstance(facts.role(n), Slab | Recurrent)]
+    given = [n for n in given if not isinstance(facts.role(n), IN_SLABS)]
     alive, peak = given, 0
     for index, region in enumerate(regions):
         alive = [node for node in alive if last_use.get(node, -1) >= index]

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import towers
 import transformers
 
 import gaudi_compile
@@ -36,14 +37,7 @@ def t5():
 
 
 def whisper():
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
-    config = transformers.WhisperConfig(
-        **{f"{side}_{name}": sizes[name] for side in ("encoder", "decoder") for name in sizes},
-        vocab_size=256, d_model=32, num_mel_bins=8, max_source_positions=10, pad_token_id=0,
-        bos_token_id=1, eos_token_id=2, decoder_start_token_id=1, begin_suppress_tokens=None,
-    )  # fmt: skip
-    model = transformers.WhisperForConditionalGeneration(config)
-    return model, {"input_features": torch.randn(2, 8, 20)}
+    return towers.whisper(20), {"input_features": torch.randn(2, 8, 20)}
 
 
 def llava():

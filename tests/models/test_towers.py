@@ -1,15 +1,15 @@
 """Vision-language models, end to end, against the uncompiled model."""
 
-import contextlib
 import copy
 
 import pytest
 import torch
 import towers
+import transformers
 from towers import request, tiny
 
 import gaudi_compile
-from gaudi_compile import emulator
+from gaudi_compile.integrations.media.inputs import picture
 
 from helpers import (
     assert_close,
@@ -20,6 +20,7 @@ from helpers import (
     needs_transformers,
     opt_in,
     sample,
+    watching,
 )
 
 pytestmark = needs_transformers("5.27", "generate does not run the tower by itself")
@@ -33,8 +34,7 @@ ROOMY = {"bucket_size": 128}
 def check(model, ours, inputs, steps=3, **settings):
     """Gives the report, and what the emulator counted if it is the device."""
     stock = generate(model, inputs, steps, **settings)
-    counting = emulator.count() if model.device.type == "hpu" else contextlib.nullcontext()
-    with gaudi_compile.record() as report, counting as counts:
+    with gaudi_compile.record() as report, watching(model.device) as counts:
         got = generate(ours, inputs, steps, **settings)
     assert_same_generation(got, stock)
     return report.to_dict(), counts
@@ -132,7 +132,7 @@ def test_compiling_in_place_does_the_same(device):
 def test_many_patches_are_attended_in_bands(device, poison):
     model = tiny("qwen2_5_vl").to(device)
     ours = compiled(model)
-    report, _ = check(model, ours, request(model, [[(30, 34)]]))
+    report, _ = check(model, ours, request(model, [[(30, 32)]]))
     assert any("segments" in name for name in report["buckets"]), report["buckets"]
     assert_nothing_built(*check(model, ours, request(model, [[(38, 26)]], seed=1)))
 
@@ -200,3 +200,54 @@ def test_the_towers_hidden_states_are_stock():
             ours = compiled(model).get_image_features(*given, output_hidden_states=True)
     assert_close(dict(ours), dict(stock))
     assert attentions(report.to_dict()) == [2]
+
+
+@pytest.mark.parametrize("kind", sample(["qwen3_vl", "llava"]))
+def test_warm_up_covers_images(kind, device):
+    model = tiny(kind).to(device)
+    ours = compiled(model, **ROOMY)
+    with pytest.warns(match="reads shapes from the config"):
+        gaudi_compile.warmup(ours, prompt_lengths=[64], max_new_tokens=4, images=[(16, 16), []])
+    for rows in (OTHER, [[]]):
+        report, _ = check(model, ours, request(model, rows))
+        assert (report["graphs"], report["programs"], report["warnings"]) == ([], 0, [])
+
+
+@opt_in
+def test_warm_up_covers_audio():
+    model = towers.whisper(100)
+    ours = compiled(model)
+    features = transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+    gaudi_compile.warmup(ours, [4], [8], 4, audio=[0.5], processor=features)
+    report, _ = check(model, ours, {"input_features": torch.randn(3, 8, 100)})
+    assert (report["graphs"], report["programs"]) == ([], 0)
+
+
+@pytest.mark.parametrize("blocked", sample([True, False]))
+def test_fp8_can_leave_the_tower_out(blocked, device, tmp_path):
+    model = tiny("qwen3_vl").to(device)
+    inputs = request(model, MIXED)
+    config = {"dump_stats_path": f"{tmp_path}/m", "blocklist": {"names": ["visual"] * blocked}}
+    generate(compiled(model, quant_config={**config, "mode": "MEASURE"}), inputs, 2)
+    gaudi_compile.save_measurements()
+    ours = compiled(model, quant_config={**config, "mode": "QUANTIZE"})
+    with gaudi_compile.record() as report:
+        got = generate(ours, inputs, 1).logits[0]
+    tower, text = (graph["rewrites"] for graph in report.to_dict()["graphs"])
+    assert ("fp8_linear" in tower, "fp8_linear" in text) == (not blocked, True)
+    assert torch.cosine_similarity(got, generate(model, inputs, 1).logits[0]).min() > 0.9
+
+
+@opt_in
+def test_the_pipeline_is_compiled(device):
+    model = tiny("llava").to(device)
+    pipeline = transformers.pipeline(
+        "image-text-to-text", model, processor=towers.llava_processor()
+    )
+    given = {"images": picture((20, 30)), "text": "w3 <image> w4", "max_new_tokens": 4}
+    stock = pipeline(**given)
+    pipeline.model = compiled(model)
+    with gaudi_compile.record() as report:
+        assert pipeline(**given) == stock
+    assert_whole(report.to_dict())
+    assert attentions(report.to_dict()) == [2, 2, 2]
