@@ -1,7 +1,9 @@
-"""Compares compiled with stock generation for every causal-LM type that transformers registers.
+"""Compares compiled with stock generation for every type in transformers that writes text.
 
     python benchmarks/all_models.py              go on from where the last run stopped
     python benchmarks/all_models.py llama gpt2   run these again
+    python benchmarks/all_models.py image/llava  the groups are image/, speech/ and seq2seq/
+    python benchmarks/all_models.py speech/      run a whole group again
     python benchmarks/all_models.py --retry      run again all that fall short in any way
     python benchmarks/all_models.py --real       also download and run four trained models
 
@@ -41,6 +43,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 import all_models_configs as configs  # noqa: E402
+import all_models_media as media  # noqa: E402
+import all_models_media_blocks as media_blocks  # noqa: E402
 import all_models_page as page  # noqa: E402
 import all_models_real as real  # noqa: E402
 import all_models_special as special  # noqa: E402
@@ -53,7 +57,7 @@ OTHER_LENGTHS = [14, 6, 10, 8]  # another length and batch, in the same buckets
 MEMORY_LIMIT, MOST_PARAMETERS = 6 * 2**30, 100_000_000
 HEAVY_OPS = ("conv", "mm", "linear", "softmax", "attention", "sdpa")
 DETAILS = ROOT / "build" / "all_models"
-Run = Callable[[Any, int], torch.Tensor]  # takes a model, and 0 or 1 for one of two requests
+Run = Callable[..., torch.Tensor]  # takes a model, and 0 or 1 for one of two requests
 
 
 class AttentionCounter(torch.overrides.TorchFunctionMode):
@@ -120,33 +124,65 @@ def _rows(*logits: torch.Tensor) -> torch.Tensor:
     return torch.cat([each.cpu().flatten(0, -2) for each in logits])
 
 
+def _loaded(name: str) -> tuple[Any, Run, int | list[int]]:
+    if name in media.NAMES:
+        return media.load(name)
+    return real.load(name) if name in real.MODELS else small_model(name)
+
+
+def _stock(model: Any, run: Run) -> torch.Tensor:
+    stock, again = _rows(run(model, 0), run(model, 1)), _rows(run(model, 0))
+    if stock.isnan().any() or not torch.equal(stock[: len(again)], again):
+        raise ValueError("the stock logits are NaN or differ from run to run")
+    return stock
+
+
+def _stock_of_media(model: Any, run: Run) -> tuple[torch.Tensor, dict[str, str]]:
+    """Moves the model to the emulator. If that refuses an op, the CPU gives the reference."""
+    on_cpu = _stock(model, run)
+    model.to("hpu")
+    try:
+        return _stock(model, run), {}
+    except Exception as failure:  # noqa: BLE001
+        return on_cpu, {"stock_on_cpu": _reason(failure)}
+
+
+def _reason(failure: Exception) -> str:
+    return " ".join(f"{type(failure).__name__}: {failure}".split())
+
+
 def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
     """``save`` is first told what it would mean if the process died in the next step."""
-    outcome = "unbuilt"
+    outcome, is_media = "unbuilt", name in media.NAMES
+    found: dict[str, Any] = {}
     try:
         save({"outcome": outcome, "reason": "the stock model ran out of time or memory"})
-        model, run, blocks = real.load(name) if name in real.MODELS else small_model(name)
-        stock, again = _rows(run(model, 0), run(model, 1)), _rows(run(model, 0))
-        if stock.isnan().any() or not torch.equal(stock[: len(again)], again):
-            raise ValueError("the stock logits are NaN or differ from run to run")
+        model, run, blocks = _loaded(name)
+        stock, found = _stock_of_media(model, run) if is_media else (_stock(model, run), {})
         outcome = "crash"
         save({"outcome": outcome, "reason": "it died or ran out of time"})
-        compiled = helpers.compiled(model, bucket_size=BUCKET_SIZE)
+        compiled = helpers.compiled(
+            model, bucket_size=media.BUCKET_SIZE if is_media else BUCKET_SIZE
+        )
         with gaudi_compile.record() as report:
             first = run(compiled, 0)
-        with emulator.count() as counts:  # the first run also holds the kernels' self-checks
+        # The first run also holds the kernels' self-checks.
+        with emulator.count() as counts, gaudi_compile.record() as later:
             second = run(compiled, 1)
+        if is_media:
+            found["fused_blocks"] = media_blocks.fused(lambda steps: run(compiled, 1, steps))
         ours = _rows(first, second)
         loose = sorted(op for op in counts.eager_ops if any(word in op for word in HEAVY_OPS))
         error = torch.where(ours == stock, 0, ours - stock).abs().max().item()
     except Exception as failure:  # noqa: BLE001  (whatever a model raises is its result)
-        reason = " ".join(f"{type(failure).__name__}: {failure}".split())
-        save({"outcome": outcome, "reason": reason, "traceback": traceback.format_exc()})
+        found |= {"reason": _reason(failure), "traceback": traceback.format_exc()}
+        save({"outcome": outcome, **found})
         return
     is_exact = error <= helpers.TOLERANCE and torch.equal(ours.argmax(-1), stock.argmax(-1))
     outcome = "exact" if is_exact else "wrong"
-    found = {"error": error, "attention_blocks": blocks, "op_by_op": loose}
+    found |= {"error": error, "attention_blocks": blocks, "op_by_op": loose}
     found |= {"new_recipes": counts.recipes_compiled, "left_recipe": counts.left_recipe}
+    found["new_graphs"] = later.to_dict()["graphs"]
     save({"outcome": outcome, **found, **report.to_dict()})
 
 
@@ -197,7 +233,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help="model types to run again")
+    parser.add_argument("names", nargs="*", help="model types or groups to run again")
     parser.add_argument("--retry", action="store_true")
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--jobs", type=int, default=1, help="models to run at once")
@@ -207,7 +243,8 @@ def main() -> int:
     args = parser.parse_args()
 
     types = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    if unknown := set(args.names) - {*types, *real.MODELS}:
+    asked = [each for name in args.names for each in media.GROUPS.get(name, [name])]
+    if unknown := set(asked) - {*types, *media.NAMES, *real.MODELS}:
         parser.error(f"unknown model types: {', '.join(sorted(unknown))}")
     results = json.loads(args.out.read_text()) if args.out.exists() else {}
 
@@ -215,12 +252,13 @@ def main() -> int:
         lines = [f"{json.dumps(name)}: {json.dumps(results[name])}" for name in sorted(results)]
         args.out.with_suffix(".partial").write_text("{\n" + ",\n".join(lines) + "\n}\n")
         args.out.with_suffix(".partial").replace(args.out)
-        groups = ({name: results.get(name) for name in group} for group in (types, real.MODELS))
-        args.page.write_text(page.render(*groups))
+        groups = {"causal": types, **media.GROUPS, "trained": list(real.MODELS)}
+        found = {group: {name: results.get(name) for name in groups[group]} for group in groups}
+        args.page.write_text(page.render(found))
 
-    names = args.names or [
+    names = asked or [
         name
-        for name in [*types, *(real.MODELS if args.real else ())]
+        for name in [*types, *media.NAMES, *(real.MODELS if args.real else ())]
         if name not in results or (args.retry and not page.is_complete(results[name]))
     ]
     if names:

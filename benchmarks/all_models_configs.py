@@ -114,11 +114,11 @@ def candidates(model_type: str) -> Iterator[dict[str, Any]]:
     parts = {name: part for name, part in overrides.items() if name == "text_config"}
     default = AutoConfig.for_model(model_type, **copy.deepcopy(parts))
     for fewest in (1, 2, 4):
-        small = _shrunk(default, fewest)
+        small = shrunk(default, fewest)
         yield small | overrides | {name: small[name] | part for name, part in parts.items()}
 
 
-def _shrunk(config: PreTrainedConfig, fewest_layers: int) -> dict[str, Any]:
+def shrunk(config: PreTrainedConfig, fewest_layers: int) -> dict[str, Any]:
     fields = {field.name: vars(config).get(field.name) for field in dataclasses.fields(config)}
     depth = next((fields[name] for name in _DEPTHS if fields.get(name)), None)
     per_layer = {
@@ -130,7 +130,7 @@ def _shrunk(config: PreTrainedConfig, fewest_layers: int) -> dict[str, Any]:
     small: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
-            small[name] = _shrunk(value, fewest_layers)
+            small[name] = shrunk(value, fewest_layers)
             if value.model_type:
                 small[name] |= {
                     "model_type": value.model_type,

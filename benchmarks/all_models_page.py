@@ -10,6 +10,7 @@ import torch
 import transformers
 
 Result = dict[str, Any]
+Results = dict[str, Result | None]
 _OUTCOMES = {
     "complete": "Exact, fully fused and bucketed",
     "exact": "Exact, but not fully fused or not bucketed",
@@ -18,6 +19,7 @@ _OUTCOMES = {
     "unbuilt": "No small stock model could be built and run",
     "not run": "Not run yet",
 }
+_GROUPS = {"causal": "Causal", "image/": "Image", "speech/": "Speech", "seq2seq/": "Seq2seq"}
 _SCANS = {"delta_rule", "ssd_scan", "selective_scan"}
 _FUSED_OPS = {
     "sdpa_recomp_fwd": "attention",
@@ -41,7 +43,7 @@ compiled, and then for another batch and length in the same buckets. A checkpoin
 on other features can trace to another graph.
 
 The command runs the types that `benchmarks/results/models.json` lacks, so it can be stopped and
-resumed. Delete that file to run all again, which takes about an hour with `--jobs 2`.
+resumed. Delete that file to run all again, which takes some hours with `--jobs 2`.
 
 - **Exact**: the same tokens as stock, and fp32 logits within 1e-3, in both requests.
 - **Fused**: no graph break, no pattern refused, and one fused op for each attention block that the
@@ -52,13 +54,42 @@ resumed. Delete that file to run all again, which takes about an hour with `--jo
 - **Gaudi's kernels** are the fused ops that become a kernel of Intel's. **Plain ops** are those for
   which Gaudi has none, and which run as ordinary ops inside the same program.
 
-| Result | Types |
-|---|---|
 {counts}
+
+{share}
 
 ## Causal language models
 
-{small}
+{causal}
+
+## Models that read an image, audio or a source text
+
+The tower or encoder is shrunk as the decoder is. Each row of a request has one image, clip or
+source text. A type counts as built only if other content moves each row's stock logits by more than
+0.02. It generates 4 tokens for a batch of 3, and then for a batch of 4 with other prompt lengths
+and, where it takes them, other image sizes or audio lengths. With `bucket_size=512` both are in the
+same buckets.
+
+The attention blocks of the tower or encoder, of the decoder and of cross-attention all count
+towards **Fused**. **Bucketed** also needs Dynamo to capture no graph for the second request. If the
+emulator refuses an op of the stock model, the stock logits come from the CPU.
+
+A type that is in several of transformers' lists has a row in each. To run a group or one of its
+types again, name it: `python benchmarks/all_models.py speech/ image/llava`.
+
+### Image and text to text
+
+{image}
+
+### Speech to text
+
+{speech}
+
+### Sequence to sequence
+
+The audio-language models in this list get audio, and the others get text.
+
+{seq2seq}
 
 ## Trained encoder, encoder-decoder and vision models
 
@@ -68,14 +99,27 @@ An encoder-decoder model runs through `generate`, which calls the encoder by its
 """
 
 
+def _graphs(result: Result) -> list[Result]:
+    return [*result["graphs"], *result.get("new_graphs", ())]
+
+
 def _unfused(result: Result) -> list[str]:
-    graphs, blocks = result["graphs"], result["attention_blocks"]
+    graphs, blocks = _graphs(result), result["attention_blocks"]
     refusals = [refusal for graph in graphs for refusal in graph["refusals"]]
     reasons = [f"{r['pattern']}: {r['reason']}" for r in refusals if r["pattern"] != "padding"]
     reasons += [f"graph break: {g['graph_break']}" for g in graphs if g["graph_break"]][:1]
     if result["op_by_op"]:
         reasons.append(f"these ran op by op: {', '.join(result['op_by_op'])}")
     fused = max((graph["rewrites"].get("attention", 0) for graph in graphs), default=0)
+    if "fused_blocks" in result:
+        short = [
+            f"{ours} of {stock} attention blocks are fused in step {step}"
+            for step, (ours, stock) in enumerate(
+                zip(result["fused_blocks"], blocks, strict=True), 1
+            )
+            if ours < stock
+        ]
+        return reasons or short[:1]
     if not blocks and not any(_SCANS & graph["rewrites"].keys() for graph in graphs):
         reasons.append("it has no softmax attention, and no scan that is fused")
     elif fused < blocks and not reasons:
@@ -85,7 +129,11 @@ def _unfused(result: Result) -> list[str]:
 
 def _is_bucketed(result: Result) -> bool:
     graphs = result["graphs"]
-    return bool(graphs) and all(g["bucketed"] for g in graphs) and not result["new_recipes"]
+    return bool(graphs) and all(g["bucketed"] for g in graphs) and not _compiled_again(result)
+
+
+def _compiled_again(result: Result) -> bool:
+    return bool(result["new_recipes"] or ("fused_blocks" in result and result["new_graphs"]))
 
 
 def _kernels_and_plain(graphs: list[Result]) -> tuple[str, str]:
@@ -101,10 +149,10 @@ def summary(result: Result) -> Result:
     """What is kept of a model's full result."""
     if "graphs" not in result:
         return {"outcome": result["outcome"], "notes": _cell(result["reason"])}
-    graphs, unfused = result["graphs"], _unfused(result)
+    graphs, unfused = _graphs(result), _unfused(result)
     padding = [r["reason"] for g in graphs for r in g["refusals"] if r["pattern"] == "padding"]
     notes = list(dict.fromkeys(unfused + padding))[:3]
-    if result["new_recipes"] and not notes:
+    if _compiled_again(result) and not notes:
         notes = ["the second request was compiled for"]
     kernels, plain = _kernels_and_plain(graphs)
     if result["outcome"] == "wrong":
@@ -113,6 +161,7 @@ def summary(result: Result) -> Result:
         "outcome": result["outcome"],
         "fused": not unfused,
         "bucketed": _is_bucketed(result),
+        "graphs": len(graphs),
         "kernels": kernels,
         "plain": plain,
         "notes": "; ".join(map(_cell, notes)),
@@ -141,23 +190,39 @@ def row(name: str, result: Result | None) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def render(small: dict[str, Result | None], trained: dict[str, Result | None]) -> str:
-    def table(results: dict[str, Result | None]) -> str:
-        return "\n".join([_HEADER, *(row(name, result) for name, result in results.items())])
-
-    counts = Counter(
+def _count(results: Results) -> Counter[str]:
+    return Counter(
         "not run" if result is None else "complete" if is_complete(result) else result["outcome"]
-        for result in small.values()
+        for result in results.values()
     )
-    lines = [
-        f"| {title} | {counts[key]} |"
-        for key, title in _OUTCOMES.items()
-        if counts[key] or key != "not run"
-    ]
-    return _PAGE.format(
-        torch=torch.__version__,
-        transformers=transformers.__version__,
-        counts="\n".join([*lines, f"| All | {len(small)} |"]),
-        small=table(small),
-        trained=table(trained),
+
+
+def _counts(groups: dict[str, Results]) -> str:
+    counts = [_count(groups[group]) for group in _GROUPS]
+    rows = {title: [count[key] for count in counts] for key, title in _OUTCOMES.items()}
+    if not any(rows[_OUTCOMES["not run"]]):
+        del rows[_OUTCOMES["not run"]]
+    rows["All"] = [count.total() for count in counts]
+    lines = [f"| {title} | {' | '.join(map(str, cells))} |" for title, cells in rows.items()]
+    header = f"| Result | {' | '.join(_GROUPS.values())} |\n{'|---' * (1 + len(_GROUPS))}|"
+    return "\n".join([header, *lines])
+
+
+def _share(groups: dict[str, Results]) -> str:
+    count = sum((_count(groups[group]) for group in _GROUPS if group != "causal"), Counter[str]())
+    built = count.total() - count["unbuilt"] - count["not run"]
+    if not built:
+        return "No image, speech or seq2seq type has been compiled yet."
+    return (
+        f"Of the {built} image, speech and seq2seq types that ran with a small stock model,\n"
+        f"{count['complete']} ({count['complete'] / built:.0%}) are exact, fused and bucketed."
     )
+
+
+def render(groups: dict[str, Results]) -> str:
+    tables = {
+        group.rstrip("/"): "\n".join([_HEADER, *(row(*each) for each in results.items())])
+        for group, results in groups.items()
+    }
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    return _PAGE.format(counts=_counts(groups), share=_share(groups), **versions, **tables)
