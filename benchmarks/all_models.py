@@ -137,14 +137,13 @@ def _stock(model: Any, run: Run) -> torch.Tensor:
     return stock
 
 
-def _stock_of_media(model: Any, run: Run) -> tuple[torch.Tensor, dict[str, str]]:
+def _stock_of_media(name: str, model: Any, run: Run) -> tuple[torch.Tensor, dict[str, str]]:
     """Moves the model to the emulator. If that refuses an op, the CPU gives the reference."""
-    on_cpu = _stock(model, run)
     model.to("hpu")
     try:
         return _stock(model, run), {}
     except Exception as failure:  # noqa: BLE001
-        return on_cpu, {"stock_on_cpu": _reason(failure)}
+        return _stock(media.load(name)[0], run), {"stock_on_cpu": _reason(failure)}
 
 
 def _reason(failure: Exception) -> str:
@@ -158,11 +157,11 @@ def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
     try:
         save({"outcome": outcome, "reason": "the stock model ran out of time or memory"})
         model, run, blocks = _loaded(name)
-        stock, found = _stock_of_media(model, run) if is_media else (_stock(model, run), {})
+        stock, found = _stock_of_media(name, model, run) if is_media else (_stock(model, run), {})
         outcome = "crash"
         save({"outcome": outcome, "reason": "it died or ran out of time"})
         compiled = helpers.compiled(
-            model, bucket_size=media.BUCKET_SIZE if is_media else BUCKET_SIZE
+            model, bucket_size=media.bucket_size(name) if is_media else BUCKET_SIZE
         )
         with gaudi_compile.record() as report:
             first = run(compiled, 0)

@@ -13,13 +13,14 @@ import all_models_media_requests as requests
 import torch
 import towers
 import transformers
-from all_models_media_overrides import GENERATION, LEFT_OUT, OWN_ENDING
+from all_models_media_overrides import BUCKET_SIZES, GENERATION, LEFT_OUT, OWN_ENDING
+from torch.nn.functional import normalize
 from transformers.models.auto import modeling_auto
 
 import helpers
 
 # Every length of both requests is below the bucket size, but for waveforms, which share a bucket.
-BUCKET_SIZE, STEPS = 512, 4
+_BUCKET_SIZE, STEPS = 512, 4
 MOST_PARAMETERS, LEAST_EFFECT = 20_000_000, 20 * helpers.TOLERANCE
 _CLASSES = {
     "image": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -41,25 +42,32 @@ def load(name: str) -> Subject:
     """The model on the CPU, a function from it to logits, and its numbers of attention blocks."""
     if name in LEFT_OUT:
         raise NotImplementedError(LEFT_OUT[name])
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # the failure with two layers is reported
         return _built(name, fewest_layers=1)
     return _built(name, fewest_layers=2)
 
 
+def bucket_size(name: str) -> int:
+    return BUCKET_SIZES.get(name, _BUCKET_SIZE)
+
+
 def _built(name: str, fewest_layers: int) -> Subject:
     group, model_type = name.split("/")
-    model = _model(getattr(transformers, _CLASSES[group][model_type]), model_type, fewest_layers)
+    model_class = getattr(transformers, _CLASSES[group][model_type])
+    model = _model(model_class, model_type, fewest_layers)
     kind = requests.modality(group, model)
     first, second = (requests.request(model, kind, which, content=which) for which in (0, 1))
     changed = requests.request(model, kind, 0, content=2)
-    effect = (_logits(model, first, 2) - _logits(model, changed, 2)).abs().amax((0, -1)).min()
+    effect = (_logits(model, first, 2) - _logits(model, changed, 2)).nan_to_num().abs()
+    effect = effect.amax((0, -1)).min()
     if not effect > LEAST_EFFECT:
         raise ValueError(f"another {kind} moves the stock logits by only {effect:.2g}")
 
     def run(model: Any, request: int, steps: int = STEPS) -> torch.Tensor:
         return _logits(model, (first, second)[request], steps)
 
-    return model, run, blocks.in_stock(lambda steps: run(model, 1, steps))
+    unused = _model(model_class, model_type, fewest_layers)  # a run may leave tensors on the CPU
+    return unused, run, blocks.in_stock(lambda steps: run(model, 1, steps))
 
 
 def _model(model_class: Any, model_type: str, fewest_layers: int) -> Any:
@@ -72,7 +80,11 @@ def _model(model_class: Any, model_type: str, fewest_layers: int) -> Any:
     torch.manual_seed(0)
     model = model_class(config).float()
     vars(model.generation_config).update(GENERATION.get(model_type, {}))
-    return towers.reinitialise(model)
+    towers.reinitialise(model)
+    for path, tensor in model.state_dict().items():
+        if path.endswith(("embed_sum", "quantize.embedding.weight")):
+            tensor.copy_(normalize(torch.randn_like(tensor)))  # or one code is nearest to all
+    return model
 
 
 def _logits(model: Any, request: dict[str, Any], steps: int) -> torch.Tensor:
@@ -80,6 +92,7 @@ def _logits(model: Any, request: dict[str, Any], steps: int) -> torch.Tensor:
         name: x.to(model.device, copy=True) if torch.is_tensor(x) else x
         for name, x in request.items()
     }
+    torch.manual_seed(0)  # a model that speaks draws noise
     ending = {} if model.config.model_type in OWN_ENDING else {"eos_token_id": None}
     logits = torch.stack(helpers.generate(model, inputs, steps, **_GREEDY, **ending)["logits"])
     if len(logits) != steps:

@@ -17,7 +17,7 @@ from gaudi_compile.report import events
 Generate = Callable[[int], object]  # takes the number of steps
 _STEPS = 3  # the first two steps of a model with cross-attention have graphs of their own
 _WHOLE_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
-_ATTENTION = re.compile("Attention|Attn")
+_ATTENTION = re.compile("Attention(?!Residual)|Attn")  # attention over residuals mixes layers
 
 
 class _Attending(torch.overrides.TorchFunctionMode):
@@ -36,11 +36,14 @@ class _Attending(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _WHOLE_ATTENTION or (name == "softmax" and self._is_in_attention()):
-            self.found.append(self.running[-1])
+            self.found.append(self._caller())
         return func(*args, **(kwargs or {}))
 
     def _is_in_attention(self) -> bool:
-        return bool(self.running and _ATTENTION.search(type(self.running[-1]).__name__))
+        return bool(self.running and _ATTENTION.search(type(self._caller()).__name__))
+
+    def _caller(self) -> torch.nn.Module:
+        return self.running[-2 if isinstance(self.running[-1], torch.nn.Softmax) else -1]
 
 
 def in_stock(generate: Generate) -> list[int]:
@@ -67,7 +70,9 @@ def fused(generate: Generate) -> list[int]:
             generate(steps)
         return [call.args[0] for call in ran.call_args_list]
 
-    return [sum(g.rewrites.get("attention", 0) for g in step) for step in _by_step(graphs)]
+    # A step that calls no graph is the decode loop's replay of the step before.
+    steps = itertools.accumulate(_by_step(graphs), lambda before, step: step or before)
+    return [sum(graph.rewrites.get("attention", 0) for graph in step) for step in steps]
 
 
 def _by_step(called_in: Callable[[int], list[Any]]) -> list[set[Any]]:

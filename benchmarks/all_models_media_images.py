@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 Inputs = dict[str, Any]
 # The height and width of each row's image, in patches. A tower that takes one size gets that.
 SIZES = ([(4, 6), (8, 4), (6, 6)], [(6, 10), (4, 8), (10, 6), (8, 4)])
-_PATCH_VALUES, _MOST_PATCHES, _FRAMES = 3 * PATCH**2, 72, 4
+_PATCH_VALUES, _MOST_PATCHES, _FRAMES = 3 * PATCH**2, 72, 2
 
 
 def tensors(model: Any, names: set[str], sizes: Sequence[tuple[int, int]]) -> Inputs:

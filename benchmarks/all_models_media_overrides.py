@@ -26,6 +26,14 @@ _SAM = {"image_size": 32, "downsample_channels": [32, 64]}
 _GOT = {"image_size": 32}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [0, -1]}, "image_patch_id": 255}
 _POINTS = ("point_subpatch_id", "point_loc_id", "seg_mask_id", "image_low_res_id")
+_PER_LAYER = ("kv_source_layers", "layer_types", "mlp_layer_types", "indexer_types")
+_LATENT = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+}
+_LATENT |= {"head_dim": 24, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _OMNI = {"vision_start_token_id": 250, "vision_end_token_id": 251}
 _GRANITE = {"window_size": 15, "encoder_config": {"context_size": 20, "max_pos_emb": 32}}
 _BY_FOUR = {
@@ -57,9 +65,10 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "pad_token_id": 254,
         "bos_token_id": 255,
     },
+    "dots3_note_text": {f"swa_{name}": size for name, size in _LATENT.items()},
     "dots3_note_vision_encoder": {**_TWO, "pyramid_num_routed": [-1, 4]},
     "emu3": {"vocabulary_map": _EMU3 | {"<image>": 255}},
-    "emu3_vqgan": {"codebook_size": 32, "hidden_size": 32},
+    "emu3_vqgan": {"codebook_size": 32, "hidden_size": 32, "embed_dim": 4},
     "encoder-decoder": _CROSS,
     "ernie4_5_vl_moe_text": {
         "rope_parameters": {"mrope_section": [3, 3, 2]},
@@ -81,11 +90,13 @@ OVERRIDES: dict[str, dict[str, Any]] = {
         "spatial_target_layers": [0],
         "downsample_rate": "1/2",
     },
+    "granite_docling_text": {"embedding_multiplier": 1.0},
     "granite_docling_vision": {"scale_factor": 2},
     "granite_speech": _GRANITE,
     "granite_speech_plus": _GRANITE,
     "hy_v4_vl_text": {"rope_parameters": {"mrope_section": [2, 1, 1]}},
     "lfm2": {**_TWO, "layer_types": ["conv", "full_attention"], "full_attn_idxs": None},
+    "inkling_vision": _TWO,
     "llama4_text": {**_TWO, "moe_layers": [1], "no_rope_layers": [1, 0], "layer_types": None},
     "llama4_vision_model": _BY_FOUR | {"vision_output_dim": 64},
     "mimi": {
@@ -99,7 +110,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "minicpm_ocr": _MINICPM,
     "minicpmv4_6": _MINICPM,
     "minicpmv4_7": _MINICPM,
-    "mistral_large4_text": {"kv_source_layers": None},
+    "mistral_large4_text": {**_TWO, **dict.fromkeys(_PER_LAYER), "no_rope_layers": [1, 0]},
     "mllama_text_model": {**_TWO, "cross_attention_layers": [1]},
     "mllama_vision_model": {
         **{"intermediate_layers_indices": [0], "vision_output_dim": 128, "max_num_tiles": 2},
@@ -112,7 +123,10 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "muse_glimmer": _MUSE,
     "muse_spark": _MUSE,
     "muse_spark_audio": {"hidden_sizes": [8] * 4, "depths": [1] * 4},
-    "nemotron3_5_transcribe_word_timestamp": {"blank_token_id": 0},
+    "nemotron3_5_transcribe_word_timestamp": {"blank_token_id": 0, "num_key_value_heads": 4},
+    "nemotron3_5_transcribe_asr_audio": {"num_key_value_heads": 4},
+    "nemotron3_diarization_audio": {"num_key_value_heads": 4},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
     "nllb-moe": {"encoder_sparse_step": 1, "decoder_sparse_step": 1},
     "pixtral": {"image_size": 128},
     "pop2piano": {"composer_vocab_size": 1},
@@ -140,5 +154,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
 }
 # What a checkpoint's generation_config.json would give.
 GENERATION = {"pop2piano": {"composer_to_feature_token": {"composer1": 3}}}
+# Each image gives 145 features, whatever the config says, so four fill more than the usual bucket.
+BUCKET_SIZES = {"image/deepseek_ocr2": 1024}
 # Their generate needs the token that ends a reply.
 OWN_ENDING = {"blip", "dia"}

@@ -67,21 +67,26 @@ resumed. Delete that file to run all again, which takes some hours with `--jobs 
 The tower or encoder is shrunk as the decoder is. Each row of a request has one image, clip or
 source text. A type counts as built only if other content moves each row's stock logits by more than
 0.02. It generates 4 tokens for a batch of 3, and then for a batch of 4 with other prompt lengths
-and, where it takes them, other image sizes or audio lengths. With `bucket_size=512` both are in the
-same buckets.
+and, where it takes them, other image sizes or audio lengths. With `bucket_size=512` (1024 for
+deepseek_ocr2) both are in the same buckets.
 
 The attention blocks of the tower or encoder, of the decoder and of cross-attention all count
-towards **Fused**. **Bucketed** also needs Dynamo to capture no graph for the second request. If the
-emulator refuses an op of the stock model, the stock logits come from the CPU.
+towards **Fused**, in each of the first three steps. **Bucketed** also needs Dynamo to capture no
+graph for the second request. If the emulator refuses an op of the stock model, the stock logits
+come from the CPU.
 
 A type that is in several of transformers' lists has a row in each. To run a group or one of its
 types again, name it: `python benchmarks/all_models.py speech/ image/llava`.
 
 ### Image and text to text
 
+In place of an image, evolla gets a protein and instructblipvideo gets a video.
+
 {image}
 
-### Speech to text
+### Speech
+
+Two of these write speech: dia gets text, and vibevoice gets text and a voice.
 
 {speech}
 
