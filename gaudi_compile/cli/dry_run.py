@@ -125,7 +125,8 @@ class _BuildOnly(Tool):
             if (calls := _priced.get()) is not None:
                 cost = fakes.suspended(self._costs[prepared.bucket.name])()
                 calls.append(Priced(runner, prepared, cost))
-            with fakes.mode_of(args):
+            # A tower's Python may read what is made without the weights, such as a mask.
+            with fakes.mode_of(() if runner.plan.is_tower else args):
                 return original(*args)
 
         return build_and_run_original

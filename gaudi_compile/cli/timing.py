@@ -48,7 +48,11 @@ def generation(
 ) -> Run:
     first, start = _FirstToken(machine), time.perf_counter()
     inputs = encode()
-    tokens = model.generate(**{**settings, **inputs, "stopping_criteria": [first]}).cpu()
+    given = {**settings, **inputs, "stopping_criteria": [first]}
+    if model.config.is_encoder_decoder:  # only so does each of them keep the decoder's prompt
+        tokens = model.generate(**given, return_dict_in_generate=True)["sequences"].cpu()
+    else:
+        tokens = model.generate(**given).cpu()
     is_assisted = "assistant_model" in settings  # a first step may then give several tokens
     steps = tokens.shape[1] - (inputs["input_ids"].shape[1] if is_assisted else first.length - 1)
     rest = (time.perf_counter() - first.at) / max(steps - 1, 1)

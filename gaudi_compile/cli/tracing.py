@@ -17,6 +17,7 @@ from gaudi_compile.compat import fakes
 from gaudi_compile.errors import ConfigError, GaudiCompileWarning
 from gaudi_compile.integrations import traffic
 from gaudi_compile.integrations.decode_loop import CACHE_NAMES
+from gaudi_compile.integrations.media.chain import NEEDS_WEIGHTS
 from gaudi_compile.integrations.media.inputs import Media, lengthened
 from gaudi_compile.options import Options
 from gaudi_compile.quant import observers
@@ -120,7 +121,7 @@ def trace(
         try:
             compiled(**prefill)
         except fakes.NEEDS_VALUES:
-            raise ConfigError("this tower reads its own results, so it needs the weights") from None
+            raise ConfigError(NEEDS_WEIGHTS) from None
     with inspecting("tracing decode"):
         compiled(**step_inputs(subject, batch, length, 1, cache))
     return cache

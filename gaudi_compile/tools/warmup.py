@@ -96,7 +96,9 @@ def warmup(
     lengths = tuple(sorted({*lengths, *(sample.tokens for sample in samples if sample.tokens)}))
     _check_memory(model, options, batches[-1], lengths[-1], steps, generate_kwargs)
     requests = requests_for(options, model.config, batches, lengths, max_new_tokens)
-    rehearsals = _with_media(requests, samples, generate_kwargs, length_ladder(options))
+    rehearsals = _with_media(
+        requests, samples, generate_kwargs, length_ladder(options), max_new_tokens
+    )
     console = _console()
     console.print(
         f"gaudi_compile: warming up batch sizes {list(batches)}, prompts in the buckets "
@@ -121,17 +123,22 @@ def warmup(
 
 
 def _with_media(
-    requests: list[Request], samples: Sequence[Sample], settings: dict[str, Any], ladder: Ladder
+    requests: list[Request],
+    samples: Sequence[Sample],
+    settings: dict[str, Any],
+    ladder: Ladder,
+    new_tokens: int,
 ) -> list[Rehearsal]:
     """A sample leaves out the prompts that are too short for it. One with no text needs one."""
     found = [] if samples else [Rehearsal(request, settings) for request in requests]
     for sample in samples:
-        if sample.media and not sample.tokens:
-            longest = max(request.new_tokens for request in requests)
-            own = [Request(n, 1, False, longest) for n in sorted({each.batch for each in requests})]
+        if not sample.tokens:
+            own = [
+                Request(n, 1, False, new_tokens) for n in sorted({each.batch for each in requests})
+            ]
         else:
             own = [each for each in requests if ladder(each.length) >= ladder(sample.tokens)]
-        found += [Rehearsal(request, settings, sample if sample.media else None) for request in own]
+        found += [Rehearsal(request, settings, sample) for request in own]
     return found
 
 

@@ -80,7 +80,7 @@ def test_verify_and_generate_take_files(cli, llava, whisper, given):
     once = ("--warmup", 0, "--n_iterations", 1, "--max_new_tokens", 3, "--batch_size", 2, "--json")
     data = json.loads(cli("generate", "--model_name_or_path", *given, *once).stdout)
     assert len(data["output"]) == 2
-    assert all(data["output"])
+    assert data["throughput"] * data["avg_e2e_latency"] == pytest.approx(2 * 3)
 
 
 @pytest.mark.parametrize(

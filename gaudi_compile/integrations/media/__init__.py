@@ -36,8 +36,9 @@ def _prepare(root: nn.Module) -> bool:
     kinds = {type(part) for part in root.modules()}
     found = [(kind, name) for kind in kinds for name in _METHODS if hasattr(kind, name)]
     found = [(kind, name) for kind, name in found if _writes_text(kind)]
+    takes_media = bool(found) or any(_writes_text(kind) and _states_media(kind) for kind in kinds)
     try:
-        if found:
+        if takes_media:
             steps.collector()
             packed.register()
     except (AttributeError, ImportError) as error:
@@ -46,7 +47,12 @@ def _prepare(root: nn.Module) -> bool:
     for kind, name in found:
         if not hasattr(method := getattr(kind, name), "is_tower"):
             setattr(kind, name, _as_tower(method))
-    return bool(found)
+    return takes_media
+
+
+def _states_media(kind: type[nn.Module]) -> bool:
+    stated = getattr(kind, "input_modalities", ())
+    return "image" in stated or "audio" in stated
 
 
 def _writes_text(kind: type[nn.Module]) -> bool:
@@ -65,7 +71,7 @@ def _as_tower(stock: Callable[..., object]) -> Callable[..., object]:
         if model is None:
             return stock(self, *args, **kwargs)
         with packed.on_segments(self):
-            return tower.run(model, functools.partial(stock, self, *args, **kwargs))
+            return tower.Tower(model).run(functools.partial(stock, self, *args, **kwargs))
 
     vars(method)["is_tower"] = True
     return method

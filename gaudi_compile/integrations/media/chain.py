@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gaudi_compile.caches import CACHES
-from gaudi_compile.compat import dynamic_axes
+from gaudi_compile.compat import dynamic_axes, fakes
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.compat.tensors import become
 from gaudi_compile.compat.trees import tree_unflatten
+from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations.media.forecast import Forecast, Place, sizes_of
 from gaudi_compile.integrations.media.steps import Step
 from gaudi_compile.runtime import requests
@@ -22,6 +24,7 @@ from gaudi_compile.runtime import requests
 # A value in a chain: the number of the step that makes it, or -1 for an input, and which of those.
 Value = tuple[int, int]
 _functions = CACHES.add("chains", dict[Hashable, Callable[..., list[Tensor]]]())
+NEEDS_WEIGHTS = "this tower reads its own results, so it needs the weights"
 
 
 class Misforecast(Exception):
@@ -40,6 +43,7 @@ class _Link:
 class Chain:
     def __init__(self, model: CompiledModel) -> None:
         self._model = model
+        self._a_weight = list(itertools.islice(model.root.parameters(), 1))
         self._links: list[_Link] = []
         self._inputs: list[object] = []
         self._blanks = WeakIdKeyDictionary()  # each with its Value
@@ -62,7 +66,7 @@ class Chain:
         }
         constants = [None if at in sources else leaf for at, leaf in enumerate(step.leaves)]
         bare = Step(step.function, step.module, step.path, constants, step.tree)
-        result, blanks = forecast.blanks(sizes := sizes_of(step))
+        result, blanks = forecast.blanks(sizes := sizes_of(step), self._a_weight)
         self._blanks.update({x: (len(self._links), at) for at, x in enumerate(blanks)})
         self._links.append(_Link(bare, step.form, forecast, sources, sizes))
         return result
@@ -94,7 +98,10 @@ class Chain:
         for (blank, _), real in zip(held, made, strict=True):
             if (blank.shape, blank.dtype) != (real.shape, real.dtype):
                 raise Misforecast
-            become(blank, real)
+            if fakes.is_fake(real) and not fakes.is_fake(blank):
+                raise ConfigError(NEEDS_WEIGHTS)
+            if not fakes.is_fake(blank):
+                become(blank, real)
 
 
 def _plain(x: object) -> object:

@@ -42,17 +42,32 @@ def likely_to_vary(step: Step) -> set[Place]:
     lengths = {len(x) for x in tensors if x.ndim in (1, 2)}
     lengths |= {x.shape[1] for x in tensors if x.ndim == 3 and x.shape[1] > min(len(x), 16)}
     lengths |= {x.shape[1] for x in tensors if x.ndim == 5 and len(x) == 1}  # a list of patches
+    lengths |= {x.shape[1] for x in tensors if x.ndim == 2 and not x.is_floating_point()} - {
+        2,
+        3,
+        4,
+    }
+    slides = _slides(step)
     found = set()
     for (at, axis), size in sizes_of(step).items():
         x = step.leaves[at]
         if isinstance(x, Tensor) and axis:
             is_width = axis == x.ndim - 1 and x.is_floating_point() and x.shape[-2] != size
-            is_likely = size in lengths and not is_width and not is_picture(x)
+            is_likely = (slides or (size in lengths and not is_width)) and not is_picture(x)
         else:
             is_likely = True
         if is_likely and not isinstance(x, nn.Parameter):
             found.add((at, axis))
     return found
+
+
+def _slides(step: Step) -> bool:
+    """Whether it convolves sound. The frames are then on any axis, and weights fix the others."""
+    if step.module is None:
+        return step.function is torch.conv1d
+    parts = list(step.module.modules())
+    has_one_channel = any(isinstance(x, nn.Conv2d) and x.in_channels == 1 for x in parts)
+    return has_one_channel or any(isinstance(x, nn.Conv1d | nn.AvgPool1d) for x in parts)
 
 
 def is_picture(x: object) -> bool:
@@ -87,15 +102,19 @@ class Forecast:
     def holds_for(self, sizes: dict[Place, int]) -> bool:
         return self.fixed.items() <= sizes.items() and self.test([sizes[p] for p in self.varying])
 
-    def blanks(self, sizes: dict[Place, int]) -> tuple[object, list[Tensor]]:
+    def blanks(
+        self, sizes: dict[Place, int], weights: list[nn.Parameter]
+    ) -> tuple[object, list[Tensor]]:
         """The result and its tensors, which have their shapes but no values yet."""
         numbers = iter(self.result_sizes(*(sizes[place] for place in self.varying)))
 
         def blank(like: Spec) -> Tensor:
             shape = list(itertools.islice(numbers, len(like.shape)))
-            return torch.empty_strided(
-                shape, [0] * len(shape), dtype=like.dtype, device=like.device
-            )
+            dtype, device = like.dtype, like.device
+            if dtype.is_floating_point and fakes.are_in_use(weights):  # its values never come
+                with fakes.mode_of(weights):
+                    return torch.empty(shape, dtype=dtype, device=device)
+            return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
         leaves = [blank(x) if isinstance(x, Spec) else x for x in self.leaves]
         return tree_unflatten(leaves, self.tree), [x for x in leaves if isinstance(x, Tensor)]

@@ -24,6 +24,7 @@ ImageSource = File | tuple[int, int]  # or a height and a width, in pixels
 AudioSource = File | float  # or a number of seconds
 MOST_PIXELS, MOST_SECONDS, MOST_ITEMS = 2**26, 4 * 3600, 1024
 _KEYWORDS = {"image": "images", "audio": "audio"}  # of a processor
+_PARTS = {"image": "image_processor", "audio": "feature_extractor"}
 EXTRA = 'pip install "gaudi-compile[media]"'
 
 
@@ -57,9 +58,15 @@ class Media:
         return bool(self.images or self.audio)
 
     def check_fits(self, model: PreTrainedModel) -> None:
+        if not self and not reads_text(model):
+            raise ConfigError(f"a {type(model).__name__} needs an image or audio")
         for kind, given in (("image", self.images), ("audio", self.audio)):
             if given and kind not in modalities(model):
                 raise ConfigError(f"a {type(model).__name__} takes no {kind}")
+
+
+def reads_text(model: PreTrainedModel) -> bool:
+    return "input_ids" in inspect.signature(model.forward).parameters
 
 
 def modalities(model: PreTrainedModel) -> set[str]:
@@ -150,12 +157,13 @@ def _processed(
     prompts: Sequence[str],
     rate: int,
 ) -> dict[str, object]:
-    if "input_ids" not in inspect.signature(model.forward).parameters:
+    if not reads_text(model):
         ((kind, items),) = given.items()
         if len(items) > 1:
             raise ConfigError(f"a {type(model).__name__} takes one {kind} at a time")
         more = {"sampling_rate": rate} if kind == "audio" else {}
-        return processor(**{_KEYWORDS[kind]: items * len(prompts)}, return_tensors="pt", **more)
+        part = getattr(processor, _PARTS[kind], processor)
+        return part(items * len(prompts), return_tensors="pt", **more)
     processor.tokenizer.padding_side = "left"
     if processor.chat_template:
         parts = [{"type": kind, kind: item} for kind, items in given.items() for item in items]

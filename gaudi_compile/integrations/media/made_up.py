@@ -26,7 +26,8 @@ def inputs_for(model: Any, media: Media, batch: int) -> dict[str, Tensor]:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            made, tokens = _images(model, media, batch) if media.images else _audio(model, batch)
+            made, tokens = _images(model, media, batch) if media.images else ({}, 0)
+            made |= _audio(model, batch) if media.audio else {}
         if "input_ids" in names:
             ids = torch.tensor([[1] * _TEXT + [model.config.image_token_id] * tokens + [1]] * batch)
             made |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -39,9 +40,9 @@ def inputs_for(model: Any, media: Media, batch: int) -> dict[str, Tensor]:
     return on_device(made, model)
 
 
-def _audio(model: Any, batch: int) -> tuple[dict[str, Tensor], int]:
+def _audio(model: Any, batch: int) -> dict[str, Tensor]:
     sizes = batch, model.config.num_mel_bins, 2 * model.config.max_source_positions
-    return {"input_features": torch.randn(sizes)}, 0
+    return {"input_features": torch.randn(sizes)}
 
 
 def _images(model: Any, media: Media, batch: int) -> tuple[dict[str, Tensor], int]:

@@ -6,8 +6,10 @@ images does not matter.
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -19,11 +21,14 @@ from gaudi_compile.compat.module_calls import CompiledModel, Scope
 from gaudi_compile.compat.module_hooks import hooks_run_by
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.errors import Unmet
+from gaudi_compile.integrations.media import packed, whole
+from gaudi_compile.integrations.media.tower import Tower
 
 Arguments = dict[str, object]
 FEATURES = "mm_encoder_outputs"
 _PIXELS = {"pixel_values", "pixel_values_images", "pixel_values_videos", "image_patches"}
-_MEDIA = {*_PIXELS, "input_features", "input_values"}
+_SOUNDS = {"input_features", "input_values"}
+_MEDIA = _PIXELS | _SOUNDS
 _OF_THE_TOWER = ("last_hidden_state", "hidden_states", "attentions")
 _ASKED_OF_ALL = ("output_hidden_states", "output_attentions")
 
@@ -41,20 +46,31 @@ def around_call(
     kwargs: Arguments,
     call: Callable[[tuple[object, ...], Arguments], object],
 ) -> object:
-    if not hasattr(module, "input_modalities") or torch.is_grad_enabled():
+    is_model = hasattr(module, "input_modalities") and module_calls.is_outermost()
+    if not is_model or torch.is_grad_enabled():
         return call(args, kwargs)
     names = _parameters(type(module).forward)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     has_media = given.get(FEATURES) or any(given.get(name) is not None for name in _MEDIA)
-    if not has_media or "inputs_embeds" not in names or len(given) != len(args) + len(kwargs):
+    if not has_media or len(given) != len(args) + len(kwargs):
+        return call(args, kwargs)
+    if _is_encoder(model, module):
+        with _all_switched(model, module):
+            return Tower(model).run(functools.partial(module, *args, **kwargs))
+    takes_features = FEATURES in names and all(given.get(name) is None for name in _SOUNDS)
+    writes_text = "input_ids" in names and ("inputs_embeds" in names or hasattr(module, "generate"))
+    if writes_text and not takes_features and (text := whole.language_model_of(module)):
+        with _all_switched(model, module):
+            return whole.Whole(model, text).run(functools.partial(module, *args, **kwargs))
+    if "inputs_embeds" not in names:
         return call(args, kwargs)
     features: dict[str, object] = {}
     try:
         with frames.merging():
             if FEATURES not in names or hooks_run_by(module):
                 return call(args, kwargs)
-            scope, base = Scope(model), cast(nn.Module, module.base_model)
-            with scope.held(), scope.entered():
+            base = cast(nn.Module, module.base_model)
+            with _all_switched(model, module):
                 features = _run_towers(base, given)
             joined = {kind: _joined(base, made) for kind, made in features.items()}
             result = call((), {**given, FEATURES: joined})
@@ -68,6 +84,19 @@ def around_call(
     with module_calls.as_stock():
         module(*args, **kwargs)  # for the model's own error, which comes before any layer runs
     raise failure
+
+
+def _is_encoder(model: CompiledModel, module: nn.Module) -> bool:
+    """Such as ``generate`` calls by itself, with no decoder's inputs."""
+    is_part = module is not model.root and not hasattr(module, "generate")
+    return is_part and module is getattr(model.root, "get_encoder", lambda: None)()
+
+
+@contextmanager
+def _all_switched(model: CompiledModel, module: nn.Module) -> Iterator[None]:
+    scope = Scope(model)
+    with scope.held(), scope.entered(), packed.on_segments(module):
+        yield
 
 
 def _call_by_name(

@@ -27,7 +27,7 @@ class Sample:
         if self.processor is None:
             made = made_up.inputs_for(whole, self.media, batch)
         else:
-            made = inputs.inputs_for(whole, self.processor, self.media, [""] * batch)
+            made = inputs.inputs_for(whole, self.processor, self.media, ["a"] * batch)
         if self.tokens:
             made = inputs.lengthened(made, max(length, self.tokens + is_padded))
             made["attention_mask"][0, 0] = not is_padded
@@ -45,13 +45,13 @@ def samples_for(
         if not isinstance(entries, list | tuple):
             raise ConfigError(f"{name} must be a list, not {entries!r}")
         given += [Media(**{name: x if isinstance(x, list) else [x]}) for x in entries]
-    if any(given) and processor is None:
+    if given and processor is None:
         name = model.name_or_path
         processor, lack = inputs.load_processor(name) if name else (None, "the model has no name")
         if lack:
             warn_once(f"{lack}, so warm-up reads shapes from the config; pass processor=")
     samples = [Sample(media, processor) for media in given]
-    return [replace(each, tokens=_tokens(each, model)) if each.media else each for each in samples]
+    return [replace(each, tokens=_tokens(each, model)) for each in samples]
 
 
 def _tokens(sample: Sample, model: Any) -> int:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from gaudi_compile.compat import fakes
 from gaudi_compile.integrations.media.steps import Function, Step
 
 _QUERIES = {"size", "dim", "numel", "is_floating_point", "__len__", "ndimension"}
@@ -57,6 +60,26 @@ def takes_no_size(step: Step) -> bool:
         and (_name(step.function) != "cat" or len(step.tensors) <= 2)
         and "out" not in step.arguments(step.leaves)[1]
     )
+
+
+def on_one_device(step: Step) -> Step:
+    """An index may be on the host, and a program's inputs may not."""
+    if _name(step.function) != "__getitem__":
+        return step
+    device = step.tensors[0].device
+    moved = [
+        x.to(device) if isinstance(x, Tensor) and x.device != device else x for x in step.leaves
+    ]
+    return replace(step, leaves=moved)
+
+
+def for_fakes(function: Function, args: Sequence[object]) -> Sequence[object]:
+    """With no weights, torch would ignore the values of a mask that selects from a result."""
+    if _name(function) == "__getitem__" and fakes.is_fake(args[0]):
+        mask = args[1]
+        if isinstance(mask, Tensor) and mask.dtype == torch.bool and not fakes.is_fake(mask):
+            return args[0], mask.nonzero(as_tuple=True)
+    return args
 
 
 def changes_nothing(function: Function, args: Sequence[object]) -> bool:

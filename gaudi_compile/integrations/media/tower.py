@@ -49,21 +49,20 @@ class _Known:
 _known = CACHES.add("forecasts", weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Known]]())
 
 
-def run(model: CompiledModel, method: Callable[[], object]) -> object:
-    """``method`` must change nothing, since it is called again if a forecast was out of date."""
-    try:
-        return _Tower(model).run(method)
-    except Misforecast:
-        _known.clear()
-        return _Tower(model).run(method)
-
-
-class _Tower(TorchFunctionMode):
+class Tower(TorchFunctionMode):
     def __init__(self, model: CompiledModel) -> None:
         self._model, self._chain = model, Chain(model)
 
     def run(self, method: Callable[[], object]) -> object:
-        with module_calls.taken_by(self._call_module), self:
+        """``method`` must change nothing, since it is called again after a stale forecast."""
+        try:
+            return self._run(method)
+        except Misforecast:
+            _known.clear()
+            return self._run(method)
+
+    def _run(self, method: Callable[[], object]) -> object:
+        with module_calls.taken_by(self.call_module), self:
             result = method()
         self._chain.run()
         return result
@@ -79,21 +78,22 @@ class _Tower(TorchFunctionMode):
         if getattr(func, "__self__", None) is self or torch_calls.reads_no_values(func):
             return func(*args, **kwargs)
         if not self._chain and not torch_calls.is_product(func):
-            return func(*args, **kwargs)
+            return func(*torch_calls.for_fakes(func, args), **kwargs)
         step = Step.of(func, args, kwargs)
         is_waiting = any(map(self._chain.will_make, step.tensors))
         if is_waiting and torch_calls.changes_nothing(func, args):
             return args[0]
         if torch_calls.is_product(func) or (is_waiting and torch_calls.takes_no_size(step)):
+            step = torch_calls.on_one_device(step)
             try:
                 return self._chain.add(step, self._forecast(step))
             except Unforeseeable:
                 pass
         if is_waiting or torch_calls.may_write(func, kwargs):
             self._chain.run()
-        return func(*args, **kwargs)
+        return func(*torch_calls.for_fakes(func, args), **kwargs)
 
-    def _call_module(
+    def call_module(
         self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         path = self._model.path(module)
@@ -119,10 +119,13 @@ class _Tower(TorchFunctionMode):
         _report_glue(step, reason)
         return result
 
+    def call_now(self, module: nn.Module, given: tuple[object, object]) -> object:
+        self._chain.run()
+        return self._model.call(module, None, *given)
+
     def _put_off(self, module: nn.Module, step: Step) -> object:
         if not step.is_plain:
-            self._chain.run()
-            return self._model.call(module, None, *step.arguments(step.leaves))
+            return self.call_now(module, step.arguments(step.leaves))
         if self._chain.calls(module):  # as in a loop over images, whose number must not matter
             self._chain.run()
         forecast = self._forecast(step)
