@@ -22,6 +22,7 @@ import json
 import logging
 import multiprocessing
 import multiprocessing.connection
+import re
 import resource
 import sys
 import time
@@ -55,7 +56,7 @@ import zoo  # noqa: E402
 PROMPT_LENGTHS, FINAL_LENGTH, BUCKET_SIZE = [9, 12, 5], 19, 16
 OTHER_LENGTHS = [14, 6, 10, 8]  # another length and batch, in the same buckets
 MEMORY_LIMIT, MOST_PARAMETERS = 6 * 2**30, 100_000_000
-HEAVY_OPS = ("conv", "mm", "linear", "softmax", "attention", "sdpa")
+HEAVY_OPS = re.compile("conv|mm|^linear|softmax|attention|sdpa")  # not upsample_bilinear2d
 DETAILS = ROOT / "build" / "all_models"
 Run = Callable[..., torch.Tensor]  # takes a model, and 0 or 1 for one of two requests
 
@@ -171,7 +172,7 @@ def compare(name: str, save: Callable[[dict[str, Any]], None]) -> None:
         if is_media:
             found["fused_blocks"] = media_blocks.fused(lambda steps: run(compiled, 1, steps))
         ours = _rows(first, second)
-        loose = sorted(op for op in counts.eager_ops if any(word in op for word in HEAVY_OPS))
+        loose = sorted(filter(HEAVY_OPS.search, counts.eager_ops))
         error = torch.where(ours == stock, 0, ours - stock).abs().max().item()
     except Exception as failure:  # noqa: BLE001  (whatever a model raises is its result)
         found |= {"reason": _reason(failure), "traceback": traceback.format_exc()}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -44,6 +44,7 @@ class Run:
 Result = dict[str, Any]
 Case = Callable[[Settings], Result]
 Contender = Callable[[], Run]
+Timed = TypeVar("Timed")
 
 
 class NothingToRecord(Exception):
@@ -96,7 +97,9 @@ def stock_compiled(model: Any, ids: Tensor, new_tokens: int) -> Contender:
     return lambda: generate(twin, ids, new_tokens, cache_implementation="static")
 
 
-def take_turns(contenders: Mapping[str, Contender], settings: Settings) -> dict[str, list[Run]]:
+def take_turns(
+    contenders: Mapping[str, Callable[[], Timed]], settings: Settings
+) -> dict[str, list[Timed]]:
     """Warm each up in the order given, then time them in turn."""
     # All contenders' graphs hang on one function, and past the limit it would run eagerly.
     torch._dynamo.config.recompile_limit = 256
@@ -108,7 +111,7 @@ def take_turns(contenders: Mapping[str, Contender], settings: Settings) -> dict[
     if settings.prepare:
         raise NothingToRecord
     print("  timing", flush=True)
-    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    runs: dict[str, list[Timed]] = {name: [] for name in contenders}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for _ in range(settings.rounds):
         for name, contender in contenders.items():

@@ -18,6 +18,7 @@ import fp8
 import host_time
 import hybrid
 import machine
+import media
 import packing
 import render
 import scaling
@@ -32,6 +33,7 @@ CASES: dict[str, Case] = {
     for module in (
         throughput,
         hybrid,
+        media,
         scaling,
         host_time,
         costs,

@@ -9,12 +9,15 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import IntTrueDiv, ToFloat
+from torch.utils._sympy.functions import ToFloat
 
 from gaudi_compile.compat import fakes, module_calls, tracing
+from gaudi_compile.compat.patching import replaced
 
 
 class Forecaster:
@@ -37,18 +40,19 @@ class Forecaster:
 
     @contextmanager
     def running(self, module: torch.nn.Module) -> Iterator[None]:
-        with tracing.compiling(), module_calls.as_stock(), fakes.pretending(module, self._mode):
+        with (
+            tracing.compiling(),
+            module_calls.as_stock(),
+            fakes.pretending(module, self._mode),
+            enable_python_dispatcher(),
+            replaced(fake_tensor.log, "disabled", True),  # it logs a traceback for each failure
+        ):
             yield
 
     def in_fractions(self) -> set[sympy.Symbol]:
         """The symbols from which the code has computed a float, such as a square root."""
         tests = [guard.expr for guard in self._env.guards]
-        return {
-            symbol
-            for test in tests
-            if test.has(ToFloat, IntTrueDiv)
-            for symbol in test.free_symbols
-        }
+        return {symbol for test in tests if test.has(ToFloat) for symbol in test.free_symbols}
 
     def test(self) -> Callable[[Sequence[int]], bool]:
         """Whether the code would have gone the same way for other values."""

@@ -62,7 +62,6 @@ def make_plan(
         dense_experts_for=target.dense_experts_for,
         multiplies_stored_fp8=target.multiplies_stored_fp8,
         findings=findings,
-        is_tower=is_tower,
     )
     after_pass("capture", graph)
     pipeline.run(stage, lambda name: after_pass(name, graph))
@@ -87,7 +86,7 @@ def make_plan(
         findings=findings,
         requirements=stage.requirements,
         is_tower=is_tower,
-        has_exact_sides=stage.has_exact_sides,
+        sides_will_vary=stage.sides_will_vary,
         ties=tied_sizes(graph, axes),
         segments=segments,
     )

@@ -81,7 +81,8 @@ class Plan:
     findings: GraphReport  # what the passes rewrote and refused
     requirements: fx.Graph | None  # which raises for inputs that the traced code would refuse
     is_tower: bool  # so that its batch is of images, and its lengths are in patches
-    has_exact_sides: bool  # so that it is for one height and width of a picture
+    # If it is for one height and width of a picture: whether others are likely.
+    sides_will_vary: bool | None
     # The atoms that take another size's bucket, plus a number.
     ties: Mapping[Size, tuple[Size, int]]
     # The atoms that are the longest of some packed segments, each with the segments' total.

@@ -15,15 +15,20 @@ from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import is_tensor, operand
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.passes.pad.window_rules import CONVOLUTIONS
+from gaudi_compile.passes.unify import Equalities
 
 
-def picture_sides(graph: fx.Graph) -> list[sympy.Symbol]:
-    if not any(
-        is_op(node, aten.scaled_dot_product_attention, aten.softmax) for node in graph.nodes
-    ):
-        return []
+def pin_picture_sides(graph: fx.Graph, equal: Equalities) -> bool | None:
+    """Gives whether other sizes are likely, as they are not for a ViT. ``None`` if it pins none."""
+    if not any(is_op(n, aten.scaled_dot_product_attention, aten.softmax) for n in graph.nodes):
+        return None
     convolved = [operand(node) for node in graph.nodes if is_op(node, *CONVOLUTIONS)]
-    return sorted(_sides(convolved) & _sides(list(filter(is_tensor, inputs(graph)))), key=str)
+    sides = _sides(convolved) & _sides(list(filter(is_tensor, inputs(graph))))
+    equal.pin(sorted(sides, key=str))
+    if not sides:
+        return None
+    # Dynamo makes a symbol of the width only once it has changed.
+    return len(sides) > 1 or len(convolved) > 1
 
 
 def _sides(tensors: list[fx.Node]) -> set[sympy.Symbol]:

@@ -28,7 +28,7 @@ from gaudi_compile.passes.outline import outline
 from gaudi_compile.passes.ownership import merge_and_own_results, name_each_result
 from gaudi_compile.passes.pad import pad
 from gaudi_compile.passes.paging import is_paged, page_attention
-from gaudi_compile.passes.pictures import picture_sides
+from gaudi_compile.passes.pictures import pin_picture_sides
 from gaudi_compile.passes.requirements import take_out_requirements
 from gaudi_compile.passes.slabs import place_in_slabs
 from gaudi_compile.passes.split import split
@@ -55,12 +55,6 @@ class Pass(Generic[Stage]):
 def _pin_written_sizes(s: Planning) -> None:
     if not is_paged(s.graph):
         s.equal.pin(size for node in written_in_place(s.graph) for size in shape(node))
-
-
-def _pin_picture_sides(s: Planning) -> bool:
-    sides = picture_sides(s.graph)
-    s.equal.pin(sides)
-    return bool(sides)
 
 
 def _fp8(s: Planning) -> None:
@@ -105,7 +99,7 @@ PASSES: list[Pass[Any]] = [
     #
     Pass(Planning, "canonicalize", lambda s: canonicalize(s.graph)),
     Pass(Planning, "pin", _pin_written_sizes),
-    Pass(Planning, "pin_sides", _pin_picture_sides, "has_exact_sides", lambda s: not s.is_tower),
+    Pass(Planning, "pin_sides", lambda s: pin_picture_sides(s.graph, s.equal), "sides_will_vary"),
     Pass(Planning, "unify", lambda s: unify(s.graph, s.equal)),
     # Again, since equal sizes show more that does nothing.
     Pass(Planning, "canonicalize", lambda s: canonicalize(s.graph)),

@@ -47,8 +47,7 @@ class Planning:
     dense_experts_for: Collection[str]
     multiplies_stored_fp8: bool
     findings: GraphReport
-    is_tower: bool = False
-    has_exact_sides: bool = field(init=False, default=False)
+    sides_will_vary: bool | None = field(init=False, default=None)
     requirements: fx.Graph | None = field(init=False, default=None)
     extents: list[Extent] = field(init=False, default_factory=list)
     groups: list[CacheGroup] = field(init=False, default_factory=list)

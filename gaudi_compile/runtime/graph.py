@@ -257,14 +257,15 @@ class CompiledGraph:
         if len(version.plans) >= (MOST_PLANS if version.can_be_padded else MOST_EXACT_PLANS):
             raise Unsupported(f"it already has plans for {len(version.plans)} other sets of sizes")
         exact_sizes = not version.can_be_padded
-        padded = (runner for runner, _ in version.plans if not runner.plan.has_exact_sides)
+        padded = (runner for runner, _ in version.plans if runner.plan.sides_will_vary is None)
         if not exact_sizes and any(runner.is_for_other_sizes(values) for runner in padded):
             reason = "an input that it writes rows to, or a convolution's kernel, changes size"
             self._per_size(version, reason)
         with tracing.compiling(), torch.no_grad(), autocast.off():
             runner, call = self._plan(version.captured, args, values, exact_sizes)
         self.notes.rewritten(self._number, runner.plan.findings)
-        if runner.plan.has_exact_sides:
+        will_vary = runner.plan.sides_will_vary
+        if will_vary or (will_vary is not None and version.plans):
             self.notes.not_bucketed()
             events.warn_once(_PER_PICTURE)
         try:

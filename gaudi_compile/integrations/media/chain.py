@@ -19,11 +19,12 @@ from gaudi_compile.compat.trees import tree_unflatten
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations.media.forecast import Forecast, Place, sizes_of
 from gaudi_compile.integrations.media.steps import Step
+from gaudi_compile.report.events import warn_once
 from gaudi_compile.runtime import requests
 
 # A value in a chain: the number of the step that makes it, or -1 for an input, and which of those.
 Value = tuple[int, int]
-_functions = CACHES.add("chains", dict[Hashable, Callable[..., list[Tensor]]]())
+_functions = CACHES.add("chains", dict[Hashable, dict[Hashable, Callable[..., list[Tensor]]]]())
 NEEDS_WEIGHTS = "this tower reads its own results, so it needs the weights"
 
 
@@ -91,10 +92,13 @@ class Chain:
             inputs = list(map(_plain, inputs))
         exact = frozenset(link.sizes[place] for link in links for place in link.forecast.exact)
         steps = tuple((x.form, tuple(x.sources.values()), tuple(x.forecast.keys)) for x in links)
-        if (key := (steps, wanted, exact)) not in _functions:
-            _functions[key] = _function(links, wanted, exact)
+        by_size = _functions.setdefault((steps, wanted), {})
+        if exact not in by_size:
+            if by_size:
+                warn_once("a tower is compiled anew for each size, since it takes a root of that")
+            by_size[exact] = _function(links, wanted, exact)
         with requests.stating(requests.Request(is_for_tower=True)):
-            made = self._model.run(_functions[key], self._model.root, *inputs)
+            made = self._model.run(by_size[exact], self._model.root, *inputs)
         for (blank, _), real in zip(held, made, strict=True):
             if (blank.shape, blank.dtype) != (real.shape, real.dtype):
                 raise Misforecast

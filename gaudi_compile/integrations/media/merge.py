@@ -21,8 +21,10 @@ from gaudi_compile.compat.module_calls import CompiledModel, Scope
 from gaudi_compile.compat.module_hooks import hooks_run_by
 from gaudi_compile.compat.tensors import with_varying_rows
 from gaudi_compile.errors import Unmet
+from gaudi_compile.integrations.decode_loop import CACHE_NAMES
 from gaudi_compile.integrations.media import packed, whole
 from gaudi_compile.integrations.media.tower import Tower
+from gaudi_compile.report.events import warn_once
 
 Arguments = dict[str, object]
 FEATURES = "mm_encoder_outputs"
@@ -82,14 +84,15 @@ def around_call(
                 result[f"{kind}_outputs"] = made
         return result
     with module_calls.as_stock():
-        module(*args, **kwargs)  # for the model's own error, which comes before any layer runs
-    raise failure
+        result = module(*args, **kwargs)  # for the model's own error; no layer has run yet
+    warn_once(f"a prompt with media ran uncompiled: {failure}")
+    return result
 
 
 def _is_encoder(model: CompiledModel, module: nn.Module) -> bool:
-    """Such as ``generate`` calls by itself, with no decoder's inputs."""
-    is_part = module is not model.root and not hasattr(module, "generate")
-    return is_part and module is getattr(model.root, "get_encoder", lambda: None)()
+    """Such as ``generate`` calls by itself. It takes no cache."""
+    is_part = module is not model.root and hasattr(model.root, "generate")
+    return is_part and not set(CACHE_NAMES) & set(_parameters(type(module).forward))
 
 
 @contextmanager
@@ -132,9 +135,10 @@ def _joined(base: nn.Module, made: object) -> object:
     code = inspect.unwrap(type(base).forward).__code__
     if "masked_scatter" not in code.co_names or not isinstance(made, Mapping):
         return made
+    main = "pooler_output" if "pooler_output" in made else "last_hidden_state"
     # Dynamo would guard on the sizes of these, though nothing reads them.
     kept = {name: x for name, x in made.items() if name not in _OF_THE_TOWER}
-    joined = {**kept, "pooler_output": _rows(made.get("pooler_output"))}
+    joined = {**kept, main: _rows(made.get(main))}
     if (layers := made.get("deepstack_features")) and isinstance(layers[0], list | tuple):
         joined["deepstack_features"] = list(map(_rows, layers))
     return type(made)(**joined)

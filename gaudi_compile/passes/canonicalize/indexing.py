@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -162,3 +163,13 @@ def _scatter_size(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | Non
         return None
     source = b.full(spec(node).like(shape(a["index"])), a["value"])
     return b.call(aten.scatter.src, a["self"], a["dim"], a["index"], source, like=spec(node))
+
+
+@rule("index")
+def _index_on_the_device(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | None:
+    """torch lets an index be on the host."""
+    device, indices = spec(node).device, a["indices"]
+    if all(index is None or spec(index).device == device for index in indices):
+        return None
+    moved = [x and converted(b, x, replace(spec(x), device=device)) for x in indices]
+    return b.call(aten.index.Tensor, a["self"], moved, like=spec(node))
