@@ -156,5 +156,7 @@ OVERRIDES: dict[str, dict[str, Any]] = {
 GENERATION = {"pop2piano": {"composer_to_feature_token": {"composer1": 3}}}
 # Each image gives 145 features, whatever the config says, so four fill more than the usual bucket.
 BUCKET_SIZES = {"image/deepseek_ocr2": 1024}
+# These have tiles or blocks as well as tokens, and 512 of each would not fit in memory.
+BUCKET_SIZES |= {"image/mllama": 64, "seq2seq/pegasus_x": 32}
 # Their generate needs the token that ends a reply.
 OWN_ENDING = {"blip", "dia"}

@@ -11,6 +11,7 @@ from gaudi_compile.compat import (
     dynamic_axes,
     early_options,
     frames,
+    logged_once,
     methods,
     module_hooks,
     module_paths,
@@ -41,6 +42,7 @@ HOOKS: dict[Callable[[], None], str] = {
     module_hooks.install: "a hook that is added to a module after its first call is ignored",
     module_paths.install: "after a graph break, modules are named from where their fragment starts",
     output_capturing.install: "the first call that asks for hidden states is compiled in fragments",
+    logged_once.install: "a warning that a model logs breaks its graph",
     media.install: media.WITHOUT,
     scans.install: "the scans of hybrid models are not fused, and are traced for each length",
     functools.partial(

@@ -75,11 +75,19 @@ def batch_symbols(shapes: Sequence[Sequence[Size]]) -> frozenset[sympy.Symbol]:
     return frozenset(leading - symbols(size for shape in shapes for size in shape[1:]))
 
 
-def image_symbols(shapes: Sequence[Sequence[Size]]) -> frozenset[sympy.Symbol]:
-    """In a tower, what leads a shape is patches, unless each entry has many rows of its own."""
-    inner = [(shape, product(shape[1:-1])) for shape in shapes]
-    leading = [shape[:2] for shape, rows in inner if is_symbolic(rows) or rows > _FEW_ROWS]
-    return batch_symbols(shapes) & batch_symbols(leading)
+def image_symbols(
+    shapes: Sequence[Sequence[Size]], attended: Sequence[Size]
+) -> frozenset[sympy.Symbol]:
+    """In a tower, what leads a shape is patches, unless each entry has many rows of its own.
+
+    ``attended`` are the batches of its attention, whose entries do.
+    """
+
+    def has_rows(inner: Sequence[Size]) -> bool:
+        return any(map(is_symbolic, inner)) or product(sorted(inner)[:-1]) > _FEW_ROWS
+
+    leading = [shape[0] for shape in shapes if has_rows(shape[1:])]
+    return batch_symbols(shapes) & batch_symbols([(size, 1) for size in (*leading, *attended)])
 
 
 def image_ladder(options: Options) -> Callable[[int], int]:

@@ -68,7 +68,8 @@ def make_plan(
     findings.rewrites = count_rewrites(graph, stage.groups)
     given = inputs(captured.graph)
     shapes = [list(map(equal.resolve, _by_row(node))) for node in given]
-    batches = image_symbols(shapes) if is_tower else batch_symbols(shapes)
+    attended = [shape(node)[0] for node in Attention.find(graph)]
+    batches = image_symbols(shapes, attended) if is_tower else batch_symbols(shapes)
     exact = calling.symbols if is_paged(graph) else exact_symbols(stage.groups, stage.extents)
     axes, segments = Axes.of(graph, exact), _segments(graph)
     segments = {longest: total for longest, total in segments.items() if longest not in axes.atoms}

@@ -19,6 +19,7 @@ from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.symbols import to_size
 
 Place = tuple[int, int | None]  # a leaf of a step's arguments, and an axis of it
+_MOST_COUNTS = 2
 _NO_MODULE = nn.Module()
 
 
@@ -47,13 +48,13 @@ def likely_to_vary(step: Step) -> set[Place]:
         3,
         4,
     }
-    slides = _slides(step)
+    slides, pictures = _slides(step), pictures_in(step)
     found = set()
     for (at, axis), size in sizes_of(step).items():
         x = step.leaves[at]
         if isinstance(x, Tensor) and axis:
             is_width = axis == x.ndim - 1 and x.is_floating_point() and x.shape[-2] != size
-            is_likely = (slides or (size in lengths and not is_width)) and not is_picture(x)
+            is_likely = (slides or (size in lengths and not is_width)) and at not in pictures
         else:
             is_likely = True
         if is_likely and not isinstance(x, nn.Parameter):
@@ -70,9 +71,15 @@ def _slides(step: Step) -> bool:
     return has_one_channel or any(isinstance(x, nn.Conv1d | nn.AvgPool1d) for x in parts)
 
 
-def is_picture(x: object) -> bool:
-    """``[images, colours, height, width]``, and not a mask with its one head."""
-    return isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and 1 < x.shape[1] <= 4
+def pictures_in(step: Step) -> list[int]:
+    """The leaves that are ``[images, colours, height, width]``."""
+    parts = () if step.module is None else step.module.modules()
+    if step.function is not torch.conv2d and not any(isinstance(x, nn.Conv2d) for x in parts):
+        return []
+    tensors = ((at, x) for at, x in enumerate(step.leaves) if isinstance(x, Tensor))
+    return [
+        at for at, x in tensors if x.ndim == 4 and x.is_floating_point() and 1 < x.shape[1] <= 4
+    ]
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,8 @@ class Forecast:
     @classmethod
     def of(cls, step: Step, likely: set[Place]) -> Forecast:
         """Counts are taken as constants if the code cannot take them as symbols."""
+        if sum(map(step.is_count, step.leaves)) > _MOST_COUNTS:
+            raise Unforeseeable("it takes the sizes of its pictures")
         try:
             return _run(step, likely)
         except Unforeseeable as reason:

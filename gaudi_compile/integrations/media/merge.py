@@ -54,6 +54,8 @@ def around_call(
     names = _parameters(type(module).forward)
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     has_media = given.get(FEATURES) or any(given.get(name) is not None for name in _MEDIA)
+    if given.get("image_embeds") is not None and not has_media:
+        return _merged(module, lambda: call(args, kwargs), args, kwargs)
     if not has_media or len(given) != len(args) + len(kwargs):
         return call(args, kwargs)
     if _is_encoder(model, module):
@@ -66,23 +68,27 @@ def around_call(
             return whole.Whole(model, text).run(functools.partial(module, *args, **kwargs))
     if "inputs_embeds" not in names:
         return call(args, kwargs)
-    features: dict[str, object] = {}
+    if FEATURES not in names or hooks_run_by(module):
+        return _merged(module, lambda: call(args, kwargs), args, kwargs)
+    base = cast(nn.Module, module.base_model)
+    with _all_switched(model, module):
+        features = _run_towers(base, given)
+    joined = {kind: _joined(base, made) for kind, made in features.items()}
+    result = _merged(module, lambda: call((), {**given, FEATURES: joined}), args, kwargs)
+    for kind, made in features.items():
+        if isinstance(result, MutableMapping) and f"{kind}_outputs" in result:
+            result[f"{kind}_outputs"] = made
+    return result
+
+
+def _merged(
+    module: nn.Module, call: Callable[[], object], args: tuple[object, ...], kwargs: Arguments
+) -> object:
     try:
         with frames.merging():
-            if FEATURES not in names or hooks_run_by(module):
-                return call(args, kwargs)
-            base = cast(nn.Module, module.base_model)
-            with _all_switched(model, module):
-                features = _run_towers(base, given)
-            joined = {kind: _joined(base, made) for kind, made in features.items()}
-            result = call((), {**given, FEATURES: joined})
+            return call()
     except Unmet as error:
-        failure = error
-    else:
-        for kind, made in features.items():
-            if isinstance(result, MutableMapping) and f"{kind}_outputs" in result:
-                result[f"{kind}_outputs"] = made
-        return result
+        failure = str(error)
     with module_calls.as_stock():
         result = module(*args, **kwargs)  # for the model's own error; no layer has run yet
     warn_once(f"a prompt with media ran uncompiled: {failure}")
@@ -130,14 +136,25 @@ def _run_towers(base: nn.Module, given: Arguments) -> dict[str, object]:
     return features
 
 
+@CACHES.memo(64)
+def _scatters_rows(kind: type[nn.Module]) -> bool:
+    """Whether ``forward``, or a method that it calls, merges with ``masked_scatter``."""
+
+    def names_in(method: str) -> tuple[str, ...]:
+        found = inspect.getattr_static(kind, method, None)
+        return inspect.unwrap(found).__code__.co_names if inspect.isfunction(found) else ()
+
+    return any("masked_scatter" in names_in(name) for name in ("forward", *names_in("forward")))
+
+
 def _joined(base: nn.Module, made: object) -> object:
     """In the form that transformers gives a chunk of a prompt: all the rows, as of one image."""
-    code = inspect.unwrap(type(base).forward).__code__
-    if "masked_scatter" not in code.co_names or not isinstance(made, Mapping):
+    if not _scatters_rows(type(base)) or not isinstance(made, Mapping):
         return made
     main = "pooler_output" if "pooler_output" in made else "last_hidden_state"
     # Dynamo would guard on the sizes of these, though nothing reads them.
     kept = {name: x for name, x in made.items() if name not in _OF_THE_TOWER}
+    kept |= {name: with_varying_rows(x) for name, x in kept.items() if getattr(x, "ndim", 0) == 1}
     joined = {**kept, main: _rows(made.get(main))}
     if (layers := made.get("deepstack_features")) and isinstance(layers[0], list | tuple):
         joined["deepstack_features"] = list(map(_rows, layers))

@@ -34,10 +34,14 @@ def attend(
 ) -> tuple[Tensor, None]:  # fmt: skip
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    mask, bounds = attention_mask, cu_seq_lens_q
-    is_plain = cu_seq_lens_k is bounds and mask is None and not sliding_window and len(query) == 1
+    mask, bounds = attention_mask, None if cu_seq_lens_q is None else cu_seq_lens_q.to(query.device)
+    is_plain = (
+        cu_seq_lens_k is cu_seq_lens_q and mask is None and not sliding_window and len(query) == 1
+    )
     if bounds is not None and cu_seq_lens_k is not None and (is_causal or not is_plain):
-        mask = _dense_mask(query, key, bounds, cu_seq_lens_k, is_causal, sliding_window)
+        mask = _dense_mask(
+            query, key, bounds, cu_seq_lens_k.to(query.device), is_causal, sliding_window
+        )
         bounds = None
     longest = 0 if bounds is None else max_length_q or query.shape[2]
     out = gaudi.attention(

@@ -12,7 +12,7 @@ from gaudi_compile.integrations.media.forecast import (
     Forecast,
     Place,
     Unforeseeable,
-    is_picture,
+    pictures_in,
     sizes_of,
 )
 from gaudi_compile.integrations.media.steps import Step
@@ -52,7 +52,7 @@ def convolve(module: nn.Conv2d, x: Tensor, call: Callable[[Tensor], object]) -> 
 def require_one_size(step: Step, likely: set[Place]) -> None:
     """A module that takes pictures of any size is glue, down to its convolution."""
     sizes = sizes_of(step)
-    sides = {(at, axis) for at, x in enumerate(step.leaves) if is_picture(x) for axis in (2, 3)}
+    sides = {(at, axis) for at in pictures_in(step) for axis in (2, 3)}
     forecast = Forecast.of(step, likely | sides)
     if forecast.holds_for({at: size * 2 if at in sides else size for at, size in sizes.items()}):
         raise Unforeseeable("it takes pictures of any size")

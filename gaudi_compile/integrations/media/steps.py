@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gaudi_compile.compat import autocast
 from gaudi_compile.compat.module_calls import Path
 from gaudi_compile.compat.trees import TreeSpec, tree_flatten, tree_unflatten
+from gaudi_compile.ops import gaudi
 
 Function = Callable[..., object]
 # The outputs that transformers' hooks are collecting: how many there are so far, of each kind.
@@ -53,7 +54,8 @@ class Step:
 
     def is_count(self, leaf: object) -> bool:
         """A number that may follow the image, such as that of the patches in a segment."""
-        return self.module is not None and type(leaf) is int and leaf > 1
+        takes_counts = self.module is not None or self.function is gaudi.attention
+        return takes_counts and type(leaf) is int and leaf > 1
 
     @functools.cached_property
     def form(self) -> Hashable:

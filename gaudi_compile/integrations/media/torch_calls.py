@@ -15,7 +15,7 @@ _QUERIES = {"size", "dim", "numel", "is_floating_point", "__len__", "ndimension"
 _ATTRIBUTES = {"shape", "dtype", "device", "ndim", "requires_grad", "layout", "is_nested"}
 _PRODUCTS = {
     "linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d",
-    "scaled_dot_product_attention", "softmax",
+    "scaled_dot_product_attention", "softmax", "attention",
 }  # fmt: skip
 # None of these takes a size, if its numbers are small enough to be axes.
 _SIZELESS = {

@@ -27,8 +27,8 @@ from gaudi_compile.integrations.media.chain import Chain, Misforecast
 from gaudi_compile.integrations.media.forecast import (
     Forecast,
     Unforeseeable,
-    is_picture,
     likely_to_vary,
+    pictures_in,
     sizes_of,
 )
 from gaudi_compile.integrations.media.steps import Function, Step
@@ -149,11 +149,7 @@ class Tower(TorchFunctionMode):
         likely = likely_to_vary(step).union(*(each.likely for each in known.forecasts))
         earlier = itertools.chain.from_iterable(each.fixed.items() for each in known.forecasts)
         likely |= {place for place, size in earlier if sizes[place] != size}
-        if (
-            step.module is not None
-            and any(map(is_picture, step.tensors))
-            and patches.has_cutter(step.module)
-        ):
+        if step.module is not None and pictures_in(step) and patches.has_cutter(step.module):
             patches.require_one_size(step, likely)
         known.forecasts[MOST_FORECASTS - 1 :] = []
         known.forecasts.insert(0, Forecast.of(step, likely))

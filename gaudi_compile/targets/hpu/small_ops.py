@@ -36,7 +36,10 @@ def rope(call: Rope[Tensor]) -> Tensor | None:
     if not is_served(x):
         return None
     cos, sin = torch.broadcast_tensors(cos, sin) if cos.shape != sin.shape else (cos, sin)
-    return torch.ops.hpu.rotary_pos_embedding(x, sin, cos, None, 0, int(call.pairs))  # sin first
+    if x.ndim not in (3, 4):  # Intel's own code passes no other rank
+        x, cos, sin = (each.expand(x.shape).reshape(1, -1, x.shape[-1]) for each in (x, cos, sin))
+    turned = torch.ops.hpu.rotary_pos_embedding(x, sin, cos, None, 0, int(call.pairs))  # sin first
+    return turned if x is call.x else turned.reshape(call.x.shape)
 
 
 def short_conv(call: ShortConv[Tensor]) -> Tensor:
