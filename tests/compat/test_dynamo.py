@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import gaudi_compile
 from gaudi_compile.compat import frames
@@ -79,3 +80,18 @@ def test_a_float_that_changes_is_a_literal_of_each_program(device):
             assert_close(ours(x, weight, eps), norm(x, weight, eps))
     assert report.to_dict()["programs"] == 3
     assert all(graph["rewrites"] == {"rms_norm": 1} for graph in report.to_dict()["graphs"])
+
+
+def test_a_warning_that_is_logged_once_does_not_break_the_graph(monkeypatch):
+    logger = transformers.logging.get_logger("transformers.test")
+    monkeypatch.setattr(logger, "warning", (said := []).append)
+
+    def function(x):
+        x = x.sin()
+        logger.warning_once("said while tracing")
+        return x.cos()
+
+    with gaudi_compile.record() as report:
+        gaudi_compile.compile(function)(torch.ones(3))
+    assert [graph["graph_break"] for graph in report.to_dict()["graphs"]] == [None]
+    assert said == ["said while tracing"]

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from towers import whisper
+from towers import reinitialise, whisper
 
 import gaudi_compile
 from gaudi_compile import emulator
 from gaudi_compile.integrations.media.inputs import sound
 
+import zoo
 from helpers import (
     assert_all_fused,
     assert_same_generation,
@@ -140,3 +141,24 @@ def test_the_pipeline_runs_nothing_heavy_op_by_op():
     with emulator.count() as counts:
         assert pipeline(speech[:50000], **settings) == stock
     assert (heavy_ops(counts), counts.recipes_compiled) == ([], 0)
+
+
+@opt_in
+def test_a_language_model_that_runs_its_audio_tower_itself(device):
+    widths = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
+    config = transformers.Qwen2AudioConfig(
+        audio_config={**widths, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 24},
+        text_config={**zoo.GQA, "vocab_size": 256, "eos_token_id": None},
+        audio_token_index=255,
+    )
+    model = reinitialise(transformers.Qwen2AudioForConditionalGeneration(config)).to(device)
+    ours = compiled(model)
+    for frames in (40, 32):
+        ids = torch.tensor([[5, *[255] * (frames // 4), 9]], device=device)
+        mask = (torch.arange(48, device=device) < frames).long()[None]
+        sound = {"input_features": randn(1, 8, 48, device=device), "feature_attention_mask": mask}
+        with gaudi_compile.record() as report:
+            got = generate(ours, {"input_ids": ids, **sound}, 3)
+        assert_same_generation(got, generate(model, {"input_ids": ids, **sound}, 3))
+    assert report.to_dict()["programs"] == 0
+    assert "runs its tower itself" in report.to_dict()["glue"]["model"]

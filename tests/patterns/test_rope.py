@@ -94,6 +94,17 @@ def test_spellings(device, rewritten, is_pairs, function):
     assert not any(spec.dtype.is_complex for n in rewritten.graph.nodes for spec in specs(n))
 
 
+@pytest.mark.parametrize("leading", [(5,), (2, 3, 2, 5)])
+def test_any_rank(device, leading):
+    def turn(x, cos, sin):
+        return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+
+    tables = (randn(5, 8, device=device) for _ in range(2))
+    assert check_function(turn, randn(*leading, 8, device=device), *tables)["rewrites"] == {
+        "rope": 1
+    }
+
+
 @pytest.mark.parametrize(
     ("reason", "function"),
     [

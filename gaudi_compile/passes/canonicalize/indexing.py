@@ -93,17 +93,17 @@ def _scatter_slice(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | No
 
 @rule("index_put")
 def _index_put(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | None:
-    """Rewrite ``x[:, :, i] = v`` as ``index_copy``, and ``x[mask] = scalar`` as ``where``.
+    """Rewrite ``x[:, :, i] = v`` as ``index_copy``, and ``x[mask] = row`` as ``where``.
 
     The indexed write would run outside a Gaudi recipe; ``index_copy`` stays in it.
     """
     x, (*skipped, index), axis = a["self"], a["indices"], len(a["indices"]) - 1
     if any(skipped) or a["accumulate"] or index is None or spec(index).device != spec(x).device:
         return None
-    if spec(index).dtype == torch.bool and not shape(a["values"]):
-        trailing = len(shape(x)) - axis - len(shape(index))
+    trailing = len(shape(x)) - axis - len(shape(index))
+    if spec(index).dtype == torch.bool and len(shape(a["values"])) <= trailing:
         chosen = b.reshape(index, (*shape(index), *[1] * trailing))
-        value = converted(b, a["values"], spec(x).like(()))
+        value = converted(b, a["values"], spec(x).like(shape(a["values"])))
         return b.where(chosen, value, x, spec(x).dtype)
     if spec(index).dtype != torch.int64 or len(shape(index)) != 1:
         return None
