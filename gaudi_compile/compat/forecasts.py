@@ -14,7 +14,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import ToFloat
+from torch.utils._sympy.functions import ToFloat, TruncToInt
 
 from gaudi_compile.compat import fakes, module_calls, tracing
 from gaudi_compile.compat.patching import replaced
@@ -52,7 +52,12 @@ class Forecaster:
     def in_fractions(self) -> set[sympy.Symbol]:
         """The symbols from which the code has computed a float, such as a square root."""
         tests = [guard.expr for guard in self._env.guards]
-        return {symbol for test in tests if test.has(ToFloat) for symbol in test.free_symbols}
+        return {
+            symbol
+            for test in tests
+            if test.has(ToFloat, TruncToInt)
+            for symbol in test.free_symbols
+        }
 
     def test(self) -> Callable[[Sequence[int]], bool]:
         """Whether the code would have gone the same way for other values."""

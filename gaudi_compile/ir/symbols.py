@@ -29,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., sympy.Basic]] = {
     "CeilDiv": lambda a, b: sympy.ceiling(a / b),
     "Identity": lambda a: a,
 }
+_ROUNDINGS = {"CeilToInt": sympy.ceiling, "FloorToInt": sympy.floor}
 
 
 @CACHES.memo(4096)
@@ -39,6 +40,10 @@ def _plain(expression: sympy.Basic) -> sympy.Basic:
         factor, size = expression.args[0].as_coeff_Mul()
         if type(size).__name__ == "ToFloat":
             return Scaled(_plain(size.args[0]), factor)
+    rounding = _ROUNDINGS.get(type(expression).__name__)
+    if rounding and type(expression.args[0]).__name__ == "IntTrueDiv":  # exact below 2**53
+        dividend, divisor = map(_plain, expression.args[0].args)
+        return rounding(dividend / divisor)
     function = _FUNCTIONS.get(type(expression).__name__)
     if function is None:
         raise Unsupported(f"it computes {expression} from a size, which is not a whole number")

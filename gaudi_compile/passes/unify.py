@@ -76,6 +76,9 @@ class Equalities:
         simple, involved = sorted(
             (a, b), key=lambda size: (is_symbolic(size), sympy.count_ops(size))
         )
+        constant, term = involved.as_coeff_Add() if is_symbolic(involved) else (0, involved)
+        if constant and not is_symbolic(simple) and not term.is_Add:  # later sizes hold it alone
+            involved, simple = term, simple - int(constant)
         self.pairs.append((involved, simple))
 
     def pin(self, sizes: Iterable[Size]) -> None:

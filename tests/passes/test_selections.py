@@ -1,5 +1,7 @@
 """What lets a merge be one bucketed graph: selections by a mask, and attention over segments."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,8 +59,20 @@ def test_one_row_is_written_under_a_mask_and_an_index_may_be_on_the_host(device,
     assert (graph["refusals"], graph["bucketed"]) == ([], True)
 
 
-@pytest.mark.parametrize("lengths", [[64, 1, 63, 64, 30], [5] * 150, [700]])
-def test_segments_are_attended_each_by_itself(device, poison, lengths):
+def test_a_size_that_is_rounded_up_in_floats_is_bucketed(device, poison):
+    def in_blocks(x):
+        blocks = math.ceil(x.shape[1] / 4)
+        return F.pad(x, (0, 0, 0, 4 * blocks - x.shape[1])).view(len(x), blocks, 4, -1).sum(2)
+
+    graph = check_function(in_blocks, randn(3, 13, 8, device=device))
+    assert (graph["refusals"], graph["bucketed"]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dynamic"),
+    [([64, 1, 63, 64, 30], None), ([5] * 150, None), ([700], None), ([3, 9], False)],
+)
+def test_segments_are_attended_each_by_itself(device, poison, lengths, dynamic):
     def packed(q, k, v, bounds):
         return gaudi.attention(
             q, k, v, None, 0.3, False, None, None, bounds=bounds, longest=longest
@@ -69,7 +83,7 @@ def test_segments_are_attended_each_by_itself(device, poison, lengths):
     parts = zip(*(x.split(lengths, 2) for x in given), strict=True)
     apart = torch.cat([F.scaled_dot_product_attention(*part, scale=0.3) for part in parts], 2)
     with torch.no_grad():
-        assert_close(gaudi_compile.compile(packed, strict=True)(*given, bounds), apart)
+        assert_close(torch.compile(packed, backend="gaudi", dynamic=dynamic)(*given, bounds), apart)
 
 
 def test_the_mask_of_segments_grows_with_the_tokens_and_not_with_their_square():

@@ -95,7 +95,9 @@ class Chain:
         by_size = _functions.setdefault((steps, wanted), {})
         if exact not in by_size:
             if by_size:
-                warn_once("a tower is compiled anew for each size, since it takes a root of that")
+                warn_once(
+                    "a tower is compiled anew for each size, since it works out others in floats"
+                )
             by_size[exact] = _function(links, wanted, exact)
         with requests.stating(requests.Request(is_for_tower=True)):
             made = self._model.run(by_size[exact], self._model.root, *inputs)

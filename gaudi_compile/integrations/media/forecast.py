@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gaudi_compile.compat import fakes
@@ -17,6 +18,7 @@ from gaudi_compile.integrations.media.steps import Step
 from gaudi_compile.ir import Spec
 from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.symbols import to_size
+from gaudi_compile.ops import gaudi
 
 Place = tuple[int, int | None]  # a leaf of a step's arguments, and an axis of it
 _MOST_COUNTS = 2
@@ -48,6 +50,8 @@ def likely_to_vary(step: Step) -> set[Place]:
         3,
         4,
     }
+    if step.function in (gaudi.attention, F.scaled_dot_product_attention):
+        lengths |= {x.shape[-2] for x in tensors if x.ndim > 2}
     slides, pictures = _slides(step), pictures_in(step)
     found = set()
     for (at, axis), size in sizes_of(step).items():

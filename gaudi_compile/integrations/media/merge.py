@@ -138,13 +138,14 @@ def _run_towers(base: nn.Module, given: Arguments) -> dict[str, object]:
 
 @CACHES.memo(64)
 def _scatters_rows(kind: type[nn.Module]) -> bool:
-    """Whether ``forward``, or a method that it calls, merges with ``masked_scatter``."""
+    """Whether ``forward``, or a method that it calls, merges rows without counting the images."""
 
     def names_in(method: str) -> tuple[str, ...]:
         found = inspect.getattr_static(kind, method, None)
         return inspect.unwrap(found).__code__.co_names if inspect.isfunction(found) else ()
 
-    return any("masked_scatter" in names_in(name) for name in ("forward", *names_in("forward")))
+    methods = map(names_in, ("forward", *names_in("forward")))
+    return any("masked_scatter" in names and "len" not in names for names in methods)
 
 
 def _joined(base: nn.Module, made: object) -> object:

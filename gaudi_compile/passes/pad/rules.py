@@ -58,7 +58,9 @@ def covers(op: Any, a: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
 def _apply(c: PadContext, node: fx.Node) -> Any:
     if is_op(node, aten.view_as_complex, aten.view.dtype):
         return shape_rules.reinterpret(c, node)
-    if node.target is operator.getitem or not any(map(is_symbolic, _sizes_at(node))):
+    has_segments = node.kwargs.get("bounds") is not None  # no kernel takes them, at any sizes
+    is_static = not any(map(is_symbolic, _sizes_at(node))) and not has_segments
+    if node.target is operator.getitem or is_static:
         return c.run(node)
     like = facts.result_specs(node)
     if isinstance(like, Spec) and 0 in like.shape and _only_computes(node):
