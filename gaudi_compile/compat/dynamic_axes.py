@@ -41,7 +41,7 @@ def _varying_axes(tensor: torch.Tensor, name: str) -> tuple[int, ...]:
         return (0, 2, 3) if is_mask else (0, 2)
     if tensor.ndim == 3 or (tensor.ndim == 2 and (is_mask or not tensor.is_floating_point())):
         return (0, 1)
-    return ()
+    return (0,) if tensor.ndim == 5 and name.endswith("pixel_values']") else ()
 
 
 def install() -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gaudi_compile.compiler.buckets import (
     batch_ladder,
@@ -37,6 +37,9 @@ _LENGTH_SHARE, _BATCH_SHARE = 1 / 8, 1 / 16
 _FINEST_LENGTH, _FINEST_BATCH = 32, 4
 _TYPICAL_CONTEXT = 2048  # a batch's bucket must not change as its cache grows
 _TIGHT, USABLE = 0.85, 0.99  # shares of the device's memory
+_BULK = 16  # rows
+# Tokens times the bytes of the weights, that are too little work to be worth another program.
+_FREE_WORK, _FREE_WORK_ON_A_CARD = 2**32, 2**37
 _KINDS = ("batch", "length", "cache")
 _IN_A_TOWER = (("batch", "images"), ("length", "patches"))
 
@@ -62,6 +65,7 @@ class Ladders:
     capacity: Rounding  # of a slab
     reserved: int  # the rows to allocate at once for a cache that keeps all of them
     source: Rounding  # of a cross-attention cache, on which a prefill and its steps must agree
+    free_tokens: int = 0  # if not 0, a large batch has finer lengths, down to so many tokens a rung
 
 
 class Bucketing:
@@ -80,6 +84,7 @@ class Bucketing:
         crossed = [node for node in inputs(plan.graph) if isinstance(facts.role(node), CrossCache)]
         sources = {shape(node)[2] for node in crossed}
         sources |= {group.total for group in plan.groups if group.is_cross}
+        self._has_sources = bool(sources)
         self._sources = [at for at, atom in enumerate(plan.axes.atoms) if atom in sources]
         self._followers = self._find_followers()
         places = {atom: at for at, atom in enumerate(plan.axes.atoms)}
@@ -124,6 +129,8 @@ class Bucketing:
                 slabs = [capacities[group] for group in groups] or sorted(capacities)[-1:]
                 size = min([ladders.length(size), *[rows for rows in slabs if rows >= size]])
             key.append(ladders.batch(size) if kind == "batch" else size)
+        if ladders.free_tokens:
+            self._refine(key, atoms, ladders.free_tokens)
         for at in self._sources:
             key[at] = ladders.source(atoms[at])
         for at, (leader, value_at) in self._followers.items():
@@ -136,6 +143,14 @@ class Bucketing:
         for at, total in self._segments.items():
             key[at] = band_for(atoms[at], self._size(total, atoms), self._size(total, key))
         return tuple(key)
+
+    def _refine(self, key: list[int], atoms: Sequence[int], free_tokens: int) -> None:
+        """With no cache, a large batch costs in proportion to its length."""
+        rows = math.prod(n for n, kind in zip(key, self._kinds, strict=True) if kind == "batch")
+        for at, kind in enumerate(self._kinds if rows >= _BULK else ()):
+            if kind == "length":
+                step = power_below(max((atoms[at] - 1) // 8, free_tokens // rows, 2))
+                key[at] = min(key[at], round_up(max(atoms[at], 1), step))
 
     def _size(self, size: Size, values: Sequence[int]) -> int:
         """Given the atoms or a key."""
@@ -163,6 +178,12 @@ class Bucketing:
         parts = [f"{kind} {n}" for wanted in _KINDS for kind, n in sizes if kind == wanted]
         stage = "decode" if self._plan.is_decode else "forward"
         return f"{stage}: {', '.join(parts) or 'fixed sizes'}"
+
+    def for_beams(self, ladders: Ladders, beams: int) -> Ladders:
+        """A padded beam would read a whole cross-attention cache, so only requests are rounded."""
+        if not self._has_sources:
+            return ladders
+        return replace(ladders, batch=lambda rows: ladders.batch(-(-rows // beams)) * beams)
 
     def ladders(self, batch: int, final_length: int, warmed: Warmed | None) -> Ladders:
         """``batch`` is that of the caches, and ``final_length`` is 0 if it is not known."""
@@ -192,7 +213,10 @@ def _choose(
     prompts = _as_warmed(prompt_ladder(options), coarse, warmed.prompts if warmed else ())
     stated = options.max_length + 1 if options.max_length else 0
     if not cost.per_token and not cost.per_row:
-        return Ladders(coarse_batches, prompts, coarse, stated, prompts)
+        is_free = cost.dense and has_default_lengths(options) and not warmed
+        work = _FREE_WORK_ON_A_CARD if memory else _FREE_WORK
+        free_tokens = max(work // cost.dense, 1) if is_free else 0
+        return Ladders(coarse_batches, prompts, coarse, stated, prompts, free_tokens)
     final_length = max(final_length, warmed.final_length if warmed else 0)
 
     def batches(fine: Rounding) -> Rounding:

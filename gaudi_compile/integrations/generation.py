@@ -208,7 +208,8 @@ def _request_of(names: dict[str, Any]) -> Request:
     # A graph that is only a part of the model cannot tell whether all the caches will fit.
     is_whole = any(compiled_options(part) is not None for part in (model, model.base_model))
     final = traffic.rows_to_reserve(model.config, settings.max_length or 0) if is_whole else 0
-    return Request(final, not (is_callers or settings.return_dict_in_generate), is_callers)
+    hides_cache = not (is_callers or settings.return_dict_in_generate)
+    return Request(final, hides_cache, is_callers, beams=settings.num_beams or 1)
 
 
 def _shows_cache_to_a_hook(module: torch.nn.Module) -> bool:

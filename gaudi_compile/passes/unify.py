@@ -23,9 +23,11 @@ from gaudi_compile.ir.nodes import (
     integer,
     is_pointwise,
     is_tensor,
+    operand,
     operand_list,
 )
 from gaudi_compile.ir.spec import is_symbolic, tidy
+from gaudi_compile.ops import Attention
 from gaudi_compile.passes.pad.index_rules import put_shapes
 from gaudi_compile.passes.pad.window_rules import CONVOLUTIONS, fixed_sizes, input_axis_of_kernel
 
@@ -106,6 +108,8 @@ def unify(graph: fx.Graph, equal: Equalities) -> None:
                 # A cache that is held in fp8 has a second name for its length: that of its data.
                 equal.join(length, shape(node)[2] - sum(shape(part)[2] for part in new))
         equal.pin(fixed_sizes(node))
+        if is_op(node, Attention.op):  # padded heads would be grouped with other keys
+            equal.pin(size for at in range(3) for size in shape(operand(node, at))[1::2])
     axes = Axes.of(graph)
     for node in graph.nodes:
         for a, b in _meeting(node):

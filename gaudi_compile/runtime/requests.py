@@ -33,6 +33,7 @@ class Request:
         Callable[[PlanRunner, Sequence[object], Sequence[int]], list[object] | None] | None
     ) = None
     sized: Sized | None = None
+    beams: int = 1
     is_for_tower: bool = False
 
 

@@ -282,6 +282,8 @@ class PlanRunner:
         # A fragment cannot tell whether the other fragments' caches will fit beside its own.
         final_length = 0 if self.plan.findings.graph_break else request.final_length
         ladders = self._bucketing.ladders(batch, final_length, warmed)
+        if request.beams > 1:
+            ladders = self._bucketing.for_beams(ladders, request.beams)
         if is_part:
             ladders = replace(ladders, reserved=0)
         opened = [self._open(group, known, ladders, request.hides_cache) for group in groups]

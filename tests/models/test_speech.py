@@ -56,6 +56,8 @@ def test_the_cross_attention_cache_is_written_once(way):
         got = generate(ours, inputs, 6, **SETTINGS[way])
     assert_same_generation(got, generate(model, inputs, 6, **SETTINGS[way]))
     assert_all_fused(report.to_dict())
+    rows = 4 * SETTINGS[way].get("num_beams", 1)
+    assert any(f"decode: batch {rows}," in name for name in report.to_dict()["buckets"])
     for steps in (1, 6):
         with Touched() as touched:
             generate(ours, inputs, steps, **SETTINGS[way])

@@ -86,6 +86,15 @@ def test_segments_are_attended_each_by_itself(device, poison, lengths, dynamic):
         assert_close(torch.compile(packed, backend="gaudi", dynamic=dynamic)(*given, bounds), apart)
 
 
+def test_grouped_heads_are_never_padded():
+    def grouped(q, k):
+        return gaudi.attention(q, k, k, None, 0.3, False, None, None)
+
+    given = randn(2, 6, 5, 8), randn(2, 2, 5, 8)
+    with torch.no_grad():
+        assert_close(torch.compile(grouped, backend="gaudi", dynamic=True)(*given), grouped(*given))
+
+
 def test_the_mask_of_segments_grows_with_the_tokens_and_not_with_their_square():
     def entries(tokens):
         masks, x = [], torch.zeros(1, 1, tokens, 8)

@@ -42,7 +42,7 @@ def sizes_of(step: Step) -> dict[Place, int]:
 def likely_to_vary(step: Step) -> set[Place]:
     """Leading axes, lengths, and the axes that are as long as a length. Never a width."""
     tensors = [x for x in step.tensors if not isinstance(x, nn.Parameter)]
-    lengths = {len(x) for x in tensors if x.ndim in (1, 2)}
+    lengths = {len(x) for x in tensors if x.ndim == 2 or (x.ndim == 1 and len(x) > 16)}
     lengths |= {x.shape[1] for x in tensors if x.ndim == 3 and x.shape[1] > min(len(x), 16)}
     lengths |= {x.shape[1] for x in tensors if x.ndim == 5 and len(x) == 1}  # a list of patches
     lengths |= {x.shape[1] for x in tensors if x.ndim == 2 and not x.is_floating_point()} - {

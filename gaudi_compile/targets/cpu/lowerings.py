@@ -29,6 +29,12 @@ from gaudi_compile.targets.plain import PLAIN_LOWERINGS
 _DTYPES = (torch.float32, torch.bfloat16)
 _MANY_ROWS = 48  # from here ATen is faster in bf16, on a processor with bf16 instructions
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")
+# The normal distribution is 1/2 + z P(z^2) / Q(z^2), within 2e-7. The highest power comes first.
+_CDF_LIMIT = 5.5
+_CDF = (
+    [2.27492543e-08, 6.3521294e-06, 0.00016882752, 0.00467727176, 0.0338528286, 0.398942235],
+    [1.19750156e-06, 7.36480896e-05, 0.00188445525, 0.0286459757, 0.251522376, 1.0],
+)
 
 
 def _served(*tensors: Tensor | None) -> bool:
@@ -126,6 +132,18 @@ def _short_conv(call: ShortConv[Tensor]) -> Tensor:
     return replace(call, weight=torch.stack(call.weight.unbind())).body()
 
 
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
+    """A ratio of polynomials is several times as fast as ``erf``, and as near in float32."""
+    if approximate != "none" or not _served(x):
+        return None
+    wide = x.float()
+    z = wide.clamp(-_CDF_LIMIT, _CDF_LIMIT)
+    square, above, below = z * z, torch.zeros_like(z), torch.zeros_like(z)
+    for p, q in zip(*_CDF, strict=True):
+        above, below = above * square + p, below * square + q
+    return (wide * torch.where(wide < -_CDF_LIMIT, 0, 0.5 + z * above / below)).to(x.dtype)
+
+
 def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
     """Two plain reductions are several times as fast as Inductor's one that carries an index."""
     if dim not in (-1, x.ndim - 1) or not x.ndim or not _served(x) or x.shape[-1] >= 2**31:
@@ -138,6 +156,7 @@ def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor 
 LOWERINGS: Lowerings = {
     **PLAIN_LOWERINGS,
     aten.argmax.default: _argmax,
+    aten.gelu.default: _gelu,
     aten.linear.default: _linear,
     Projections.op: Projections.taking(_projections),
     Fp8Projections.op: Fp8Projections.taking(_fp8_projections),

@@ -32,7 +32,9 @@ constexpr int64_t kKeptRows = 48;         // unless that leaves fewer rows than 
 static_assert(kKeyBlock % kColumnBlock == 0 && kStreamKeys % kColumnBlock == 0);
 
 // What a logit counts for beside the largest one.
-float share(float logit, float peak) { return logit == peak ? 1.f : std::exp(logit - peak); }
+float share(float logit, float peak) {
+  return logit == peak ? 1.f : logit == -kInfinity ? 0.f : std::exp(logit - peak);
+}
 
 // The running softmax of some rows. With w = exp(score - peak): sum(w * v), the peak and sum(w).
 struct State {
@@ -126,8 +128,8 @@ struct Attention {
         rows[r] = rows[r - 1];
         continue;
       }
-      rows[r].mask = mask.offset(mask_strides(t.batch, head, query));
-      rows[r].visible = visible_keys(rows[r].mask, causal ? std::min(query + 1, k.n) : k.n);
+      const int64_t end = causal ? std::min(query + 1, k.n) : k.n;
+      rows[r] = row_of(mask.offset(mask_strides(t.batch, head, query)), end);
       all = all | rows[r].visible;
     }
     std::fill_n(state.values, t.rows * ldv, 0.f);

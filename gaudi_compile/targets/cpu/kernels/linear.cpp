@@ -77,6 +77,20 @@ struct Product {
     matmul(x + row * k, k, rows, part.weight.rows(begin, end - begin), sums, ld);
     const Affine affine = part.affine;
     const Output to = out;
+    if (rows > kFewRows && end - begin == kColumnBlock && !affine.scale && !x_scales) {
+      constexpr int kVectors = kColumnBlock / kLanes;
+      Vec bias[kVectors] = {};
+      for (int j = 0; j < kVectors && affine.bias; ++j) {
+        bias[j] = affine.bias.vector(begin + j * kLanes, end);
+      }
+      for (int64_t i = 0; i < rows; ++i) {
+        const int64_t first = (row + i) * ldo + part.column + begin;
+        UNROLL for (int j = 0; j < kVectors; ++j) {
+          to.put(first + j * kLanes, load(sums + i * ld + j * kLanes) + bias[j], kLanes);
+        }
+      }
+      return;
+    }
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t first = (row + i) * ldo + part.column;
       const float x_scale = x_scales[row + i];

@@ -1,6 +1,8 @@
 // Which keys the rows of an attention task can see.
 #pragma once
 
+#include <string_view>
+
 #include "tensors.h"
 
 namespace gaudi_cpu {
@@ -52,6 +54,16 @@ struct Row {
   Values mask;
   Span visible;
 };
+
+// A mask that shows just the first keys is no longer needed once their number is known.
+inline Row row_of(const Values& mask, int64_t end) {
+  if (mask && mask.dtype == Dtype::boolean && mask.stride == 1) {
+    const std::string_view flags(mask.data, end);
+    const size_t shown = std::min(flags.find('\0'), flags.size());
+    if (flags.find_first_not_of('\0', shown) == flags.npos) return {Values(), {0, int64_t(shown)}};
+  }
+  return {mask, visible_keys(mask, end)};
+}
 
 // The rows that see some of these keys.
 inline Span active_rows(at::ArrayRef<Row> rows, Span keys) {
