@@ -73,24 +73,21 @@ struct Product {
   void block(const Part& part, int64_t row, int64_t rows, int64_t begin, int64_t end) const {
     thread_local Scratch scratch;
     const int64_t k = part.weight.k, ld = round_up(end - begin, kColumnBlock) + kLanes;
-    float* sums = scratch.get(rows * ld);
-    matmul(x + row * k, k, rows, part.weight.rows(begin, end - begin), sums, ld);
+    const Matrix weight = part.weight.rows(begin, end - begin);
     const Affine affine = part.affine;
     const Output to = out;
-    if (rows > kFewRows && end - begin == kColumnBlock && !affine.scale && !x_scales) {
-      constexpr int kVectors = kColumnBlock / kLanes;
-      Vec bias[kVectors] = {};
-      for (int j = 0; j < kVectors && affine.bias; ++j) {
-        bias[j] = affine.bias.vector(begin + j * kLanes, end);
+    const bool is_plain = to.dtype == Dtype::fp32 && !affine.scale && !x_scales;
+    if (is_plain && rows > kFewRows && k > 0 && end - begin == kColumnBlock) {
+      // Straight into the result, whose cache misses then overlap with the arithmetic.
+      float bias[kColumnBlock] = {};
+      for (int64_t j = 0; j < kColumnBlock && affine.bias; j += kLanes) {
+        store(bias + j, affine.bias.vector(begin + j, end));
       }
-      for (int64_t i = 0; i < rows; ++i) {
-        const int64_t first = (row + i) * ldo + part.column + begin;
-        UNROLL for (int j = 0; j < kVectors; ++j) {
-          to.put(first + j * kLanes, load(sums + i * ld + j * kLanes) + bias[j], kLanes);
-        }
-      }
-      return;
+      float* first = static_cast<float*>(to.data) + row * ldo + part.column + begin;
+      return matmul(x + row * k, k, rows, weight, first, ldo, false, bias);
     }
+    float* sums = scratch.get(rows * ld);
+    matmul(x + row * k, k, rows, weight, sums, ld);
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t first = (row + i) * ldo + part.column;
       const float x_scale = x_scales[row + i];

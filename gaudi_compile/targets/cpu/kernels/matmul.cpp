@@ -26,10 +26,11 @@ struct Rows {
   float* out;
   int64_t ldo;
   bool accumulate;
+  const float* bias = nullptr;  // outer products start from it, unless they accumulate
 
   // The same product from row m, column n and depth k onwards.
   Rows from(int64_t m, int64_t n, int64_t k = 0) const {
-    return {x + m * ldx + k, ldx, out + m * ldo + n, ldo, accumulate || k > 0};
+    return {x + m * ldx + k, ldx, out + m * ldo + n, ldo, accumulate || k > 0, bias ? bias + n : bias};
   }
 };
 
@@ -189,7 +190,8 @@ __attribute__((noinline)) void outer_tile(const Rows& r, const T* w, int64_t ld,
     UNROLL for (int j = 0; j < kPanelVectors; ++j) {
       float* out = to.out + i * to.ldo + j * kLanes;
       const Vec sum = sums[i][j] * kLoadFactor<T>;
-      store(out, to.accumulate ? load(out) + sum : sum);
+      const float* start = to.accumulate ? out : to.bias ? to.bias + j * kLanes : nullptr;
+      store(out, start ? load(start) + sum : sum);
     }
   }
 }
@@ -293,13 +295,13 @@ void multiply(const Rows& r, int64_t m, const Matrix& w) {
 }  // namespace
 
 void matmul(const float* x, int64_t ldx, int64_t m, const Matrix& w, float* out, int64_t ldo,
-            bool accumulate) {
+            bool accumulate, const float* bias) {
   if (m == 0 || w.n == 0) return;
   if (w.k == 0) {
     for (int64_t i = 0; i < m && !accumulate; ++i) std::fill_n(out + i * ldo, w.n, 0.f);
     return;
   }
-  const Rows r{x, ldx, out, ldo, accumulate};
+  const Rows r{x, ldx, out, ldo, accumulate, bias};
   if (w.dtype == Dtype::fp32) return multiply<float>(r, m, w);
   if (w.dtype == Dtype::bf16) return multiply<Bf16>(r, m, w);
 #ifdef HAS_TINY_FP8

@@ -294,7 +294,8 @@ struct Matrix {
 
 // out[m, w.n] = x[m, w.k] @ w.T on the calling thread, added to out if `accumulate`.
 // Each row of out must have room for w.n rounded up to kColumnBlock; the excess is unspecified.
+// A `bias` for each column needs more than kFewRows rows, and some depth.
 void matmul(const float* x, int64_t ldx, int64_t m, const Matrix& w, float* out, int64_t ldo,
-            bool accumulate = false);
+            bool accumulate = false, const float* bias = nullptr);
 
 }  // namespace gaudi_cpu
