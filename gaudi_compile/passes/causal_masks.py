@@ -3,7 +3,8 @@
     mask[b, i, j] = (j <= i) and is_token[b, j]   ->   causal=True, mask[b, 1, j] = is_token[b, j]
 
 The full mask has an entry for each query and key, which for long prompts is gigabytes. It also
-keeps a kernel from using its causal mode, which does half the work.
+keeps a kernel from using its causal mode, which does half the work. An encoder's mask has no causal
+part, and becomes the mask over the keys.
 """
 
 from __future__ import annotations
@@ -39,15 +40,16 @@ class _Parts:
 def split_causal_masks(graph: fx.Graph) -> None:
     for node in Attention.find(graph):
         call, parts, length = Attention.of(node), _Parts(), shape(node)[2]
-        if call.mask is None or call.causal or shape(call.k)[2] != length:
+        if call.mask is None or call.causal or length == 1:
             continue
-        if shape(call.mask)[2:] != (length, length) or not _read(call.mask, parts):
+        if shape(call.mask)[2:] != (length, shape(call.k)[2]) or not _read(call.mask, parts):
             continue
         if parts.window and not is_symbolic(length):
             if parts.window < length:
                 continue
             parts.window = None
-        if parts.is_causal:
+        is_flags = spec(call.mask).dtype == torch.bool and not parts.window
+        if shape(call.k)[2] == length if parts.is_causal else is_flags:
             _replace(node, call, parts)
     prune(graph)
     merge_repeats(graph)
@@ -119,7 +121,9 @@ def _read_flags(flags: fx.Node, is_visible: bool, parts: _Parts) -> bool:
 
 
 def _read_band(flags: fx.Node, is_visible: bool, parts: _Parts) -> bool:
-    edge = band_edge(flags, is_visible) if 1 not in _four_axes(flags)[2:] else None
+    if _four_axes(flags)[3] == 1:
+        return len(shape(flags)) > 1 and band_edge(flags, is_visible) == ROW  # which always holds
+    edge = band_edge(flags, is_visible)
     if edge == ROW - COLUMN:
         parts.is_causal = True
         return True
@@ -145,7 +149,8 @@ def _replace(node: fx.Node, call: Attention, parts: _Parts) -> None:
         b, aten.add.Tensor, [b.with_rank(b.cast(x, dtype), 4) for x in parts.biases]
     ):
         mask = b.where(is_token, bias, -torch.inf, dtype) if is_token else bias
-    result = replace(call, mask=mask, causal=True, window=parts.window).emit(b, spec(node))
+    new = replace(call, mask=mask, causal=parts.is_causal, window=parts.window)
+    result = new.emit(b, spec(node))
     if needs_mean and is_token:
         sees_a_key = _sees_a_key(b, is_token, shape(node)[2], parts.window)
         like = spec(call.v).like(resized(shape(call.v), 2, 1))

@@ -81,8 +81,11 @@ def _margin(node: fx.Node, index: list[Any]) -> Any:
     if is_boolean and is_op(node, aten.bitwise_and, aten.logical_and):
         rest = [source for source in node.args if number(source) != 1]
         return of(rest[0]) if len(rest) == 1 and isinstance(rest[0], fx.Node) else None
-    if is_op(node, aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor):
-        left, right = (of(source, _integer) for source in node.args)
+    if is_op(node, aten.le, aten.lt, aten.ge, aten.gt):
+        left, right = (
+            of(x, _integer) if isinstance(x, fx.Node) else x if isinstance(x, int) else None
+            for x in node.args
+        )
         if left is None or right is None:
             return None
         gap = right - left if is_op(node, aten.le, aten.lt) else left - right

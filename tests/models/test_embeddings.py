@@ -1,6 +1,7 @@
 """Embedding and reranking with sentence-transformers."""
 
 import pytest
+import torch
 import transformers
 from towers import reinitialise, tokenizer
 
@@ -59,6 +60,15 @@ def test_mixed_lengths_share_one_program(way, device, tmp_path):
         assert_close(use(ours, other), stock)
     assert report.to_dict()["programs"] == 0
     assert counts is None or (heavy_ops(counts), counts.fused["sdpa_recomp_fwd"]) == ([], 2)
+
+
+@pytest.mark.codegen
+def test_gelu_is_as_near_as_float32_allows():
+    x = torch.cat([torch.linspace(-9, 9, 4001), torch.tensor([1e30, -1e30, torch.inf, torch.nan])])
+    with torch.no_grad():
+        got = torch.compile(torch.nn.GELU(), backend="gaudi")(x)
+    wanted = (x.double() * torch.special.ndtr(x.double())).float()
+    torch.testing.assert_close(got, wanted, rtol=1e-6, atol=2e-6, equal_nan=True)
 
 
 @opt_in

@@ -90,6 +90,17 @@ def test_a_mask_that_is_not_causal_is_left_whole(calls):
     assert calls["sdpa_recomp_fwd"][-1].attention_mask.shape[-2:] == (32, 32)
 
 
+@pytest.mark.parametrize(("first", "rows"), [(0, 1), (2, 32)])
+def test_a_mask_that_is_the_same_for_all_queries_has_one_row(calls, first, rows):
+    def attend(q, is_token):
+        sees = torch.arange(q.shape[2], device=q.device)[:, None] >= first
+        return F.scaled_dot_product_attention(q, q, q, sees & is_token[:, None, None])[:, :, 2:]
+
+    q, is_token = randn(2, 2, 9, 8, device="hpu"), randn(2, 9, device="hpu") > -0.5
+    assert_close(gaudi_compile.compile(attend)(q, is_token), attend(q, is_token))
+    assert calls["sdpa_recomp_fwd"][-1].attention_mask.shape[-2:] == (rows, 32)
+
+
 def test_clamped_experts_stay_off_the_kernel_that_hangs_a_gaudi_2(calls):
     with pytest.warns(GaudiCompileWarning, match="hang a Gaudi 2"):
         check_generation(gpt_oss().to("hpu"), batch([5], "hpu"), 1)

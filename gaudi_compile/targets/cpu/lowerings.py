@@ -138,8 +138,9 @@ def _gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
         return None
     wide = x.float()
     z = wide.clamp(-_CDF_LIMIT, _CDF_LIMIT)
-    square, above, below = z * z, torch.zeros_like(z), torch.zeros_like(z)
-    for p, q in zip(*_CDF, strict=True):
+    square = z * z
+    above, below = (square * first + second for first, second, *_ in _CDF)
+    for p, q in zip(*(terms[2:] for terms in _CDF), strict=True):
         above, below = above * square + p, below * square + q
     return (wide * torch.where(wide < -_CDF_LIMIT, 0, 0.5 + z * above / below)).to(x.dtype)
 

@@ -107,6 +107,7 @@ struct Attention {
       store(scores + j, weights);
     }
     for (; j < count; j += kLanes) store(scores + j, Vec{});
+    if (state.peaks[row] == -kInfinity) state.peaks[row] = peak;  // nothing is summed yet
     if (peak != state.peaks[row]) {
       const Vec decay = exp(splat(state.peaks[row] - peak));
       float* values = state.values + row * ldv;
@@ -124,7 +125,8 @@ struct Attention {
       const int64_t head = t.kv_head * group + r % group, query = t.query + r / group;
       const Values row = q.offset(q_strides(t.batch, head, query));
       limit ? row.quantize(wide_q + r * ldq, k.k, sq, limit) : row.widen(wide_q + r * ldq, k.k);
-      if (r % group > 0 && mask_strides.of[1] == 0) {
+      const bool is_same_query = r % group > 0 || (r > 0 && !causal && mask_strides.of[2] == 0);
+      if (is_same_query && mask_strides.of[1] == 0) {
         rows[r] = rows[r - 1];
         continue;
       }
