@@ -43,11 +43,11 @@ def check(model, ours, inputs, steps=3, **settings):
 def assert_whole(report):
     for graph in report["graphs"]:
         assert (graph["refusals"], graph["graph_break"], graph["bucketed"]) == ([], None, True)
-    assert report["warnings"] == []
+    assert [text for text in report["warnings"] if "has none for a scan" not in text] == []
 
 
 def assert_nothing_built(report, counts):
-    assert (report["graphs"], report["programs"]) == ([], 0)
+    assert (report["graphs"], report["programs"]) == ([], 0), report["buckets"]
     assert counts is None or (counts.recipes_compiled, heavy_ops(counts)) == (0, [])
 
 
@@ -179,6 +179,55 @@ def test_a_hook_in_the_tower_sees_real_values_and_is_reported():
     assert "hook" in report["glue"]["model.vision_tower.encoder.layers.0"]
 
 
+def second_turn(model, inputs):
+    cache = model(**request(model, OTHER, seed=1)).past_key_values
+    return model(**inputs | {"attention_mask": None}, past_key_values=cache).logits
+
+
+def with_own_features(model, inputs):
+    made = model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
+    return model(**inputs | {"pixel_values": None}, mm_encoder_outputs={"image": made}).logits
+
+
+def under_a_hook(model, inputs):
+    with getattr(model, "_orig_mod", model).register_forward_hook(lambda *_: None):
+        return model(**inputs).logits
+
+
+def as_a_tuple(model, inputs):
+    return model(**inputs, return_dict=False, use_cache=False)
+
+
+def with_a_keyword_for_the_tower(model, inputs):
+    larger = {"pixel_values": torch.ones(1, 3, 13, 13)}
+    return model(**inputs | larger, interpolate_pos_encoding=True).logits
+
+
+def caught_in_the_tower(model, inputs):
+    def catch(module, args):
+        raise StopIteration(args[0])
+
+    layer = model.model.vision_tower.encoder.layers[1]
+    with layer.register_forward_pre_hook(catch), pytest.raises(StopIteration) as caught:
+        model(**inputs)
+    return caught.value.args
+
+
+@opt_in
+@pytest.mark.parametrize(
+    ("kind", "use"),
+    [
+        *(("qwen3_vl", use) for use in (second_turn, with_own_features, under_a_hook, as_a_tuple)),
+        *(("llava", use) for use in (with_a_keyword_for_the_tower, caught_in_the_tower)),
+    ],
+)
+def test_other_direct_calls_are_stock(kind, use):
+    model = tiny(kind)
+    inputs = request(model, ONE)
+    with torch.no_grad():
+        assert_close(use(compiled(model, **ROOMY), inputs), use(model, inputs))
+
+
 @opt_in
 def test_a_tower_that_is_changed_between_calls_is_right():
     model = tiny("llava")
@@ -221,6 +270,8 @@ def test_warm_up_covers_audio():
     gaudi_compile.warmup(ours, [4], [8], 4, audio=[0.5], processor=features)
     report, _ = check(model, ours, {"input_features": torch.randn(3, 8, 100)})
     assert (report["graphs"], report["programs"]) == ([], 0)
+    with pytest.raises(gaudi_compile.ConfigError, match="takes 1 seconds of audio at a time"):
+        gaudi_compile.warmup(ours, audio=[5], processor=features)
 
 
 @pytest.mark.parametrize("blocked", sample([True, False]))

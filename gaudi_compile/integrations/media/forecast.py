@@ -57,7 +57,8 @@ def likely_to_vary(step: Step) -> set[Place]:
     for (at, axis), size in sizes_of(step).items():
         x = step.leaves[at]
         if isinstance(x, Tensor) and axis:
-            is_width = axis == x.ndim - 1 and x.is_floating_point() and x.shape[-2] != size
+            may_be_mask = x.ndim > 2 and x.shape[-2] == size
+            is_width = axis == x.ndim - 1 and x.is_floating_point() and not may_be_mask
             is_likely = (slides or (size in lengths and not is_width)) and at not in pictures
         else:
             is_likely = True

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ def sound(source: AudioSource, rate: int) -> NDArray[np.float32]:
         raise ConfigError(f"audio files need an optional extra: {EXTRA}") from error
     try:
         samples, own_rate = soundfile.read(source, dtype="float32", always_2d=True)
-    except soundfile.SoundFileError as error:
+    except (soundfile.SoundFileError, TypeError) as error:  # the latter for a headerless file
         raise ConfigError(f"cannot read the audio {os.fspath(source)}: {error}") from error
     if not len(samples):
         raise ConfigError(f"{os.fspath(source)} has no samples")
@@ -163,6 +163,11 @@ def _processed(
             raise ConfigError(f"a {type(model).__name__} takes one {kind} at a time")
         more = {"sampling_rate": rate} if kind == "audio" else {}
         part = getattr(processor, _PARTS[kind], processor)
+        if kind == "audio" and len(cast(Sized, items[0])) > getattr(part, "n_samples", np.inf):
+            raise ConfigError(
+                f"a {type(model).__name__} takes {part.n_samples / rate:g} seconds of audio at a "
+                "time; transformers' pipeline transcribes longer audio"
+            )
         return part(items * len(prompts), return_tensors="pt", **more)
     processor.tokenizer.padding_side = "left"
     if processor.chat_template:

@@ -61,15 +61,13 @@ def around_call(
     if _is_encoder(model, module):
         with _all_switched(model, module):
             return Tower(model).run(functools.partial(module, *args, **kwargs))
-    takes_features = FEATURES in names and all(given.get(name) is None for name in _SOUNDS)
+    takes_features = FEATURES in names and _may_be_rearranged(module, given)
     writes_text = "input_ids" in names and ("inputs_embeds" in names or hasattr(module, "generate"))
     if writes_text and not takes_features and (text := whole.language_model_of(module)):
         with _all_switched(model, module):
             return whole.Whole(model, text).run(functools.partial(module, *args, **kwargs))
-    if "inputs_embeds" not in names:
+    if "inputs_embeds" not in names or not takes_features:
         return call(args, kwargs)
-    if FEATURES not in names or hooks_run_by(module):
-        return _merged(module, lambda: call(args, kwargs), args, kwargs)
     base = cast(nn.Module, module.base_model)
     with _all_switched(model, module):
         features = _run_towers(base, given)
@@ -79,6 +77,19 @@ def around_call(
         if isinstance(result, MutableMapping) and f"{kind}_outputs" in result:
             result[f"{kind}_outputs"] = made
     return result
+
+
+def _may_be_rearranged(module: nn.Module, given: Arguments) -> bool:
+    """Whether we know all that the towers would be given, and nobody would see the change."""
+    known = {*_parameters(type(module).forward), *_ASKED_OF_ALL, *CACHE_NAMES, "return_dict"}
+    present = {name for name, value in given.items() if value is not None}
+    has_other_keywords = present & _PIXELS and present - known
+    is_dict = given["return_dict"] if "return_dict" in present else _returns_dicts(module)
+    return bool(is_dict) and not (has_other_keywords or present & _SOUNDS or hooks_run_by(module))
+
+
+def _returns_dicts(module: nn.Module) -> bool:
+    return getattr(module.config, "return_dict", True)
 
 
 def _merged(
@@ -111,21 +122,23 @@ def _all_switched(model: CompiledModel, module: nn.Module) -> Iterator[None]:
 def _call_by_name(
     owner: nn.Module, name: str, given: Mapping[str, object], **more: object
 ) -> object:
-    taken = {key: given.get(key) for key in _parameters(getattr(type(owner), name))}
+    cache = next((given[key] for key in CACHE_NAMES if given.get(key) is not None), None)
+    keys = _parameters(getattr(type(owner), name))
+    taken = {key: cache if key in CACHE_NAMES else given.get(key) for key in keys}
     return getattr(owner, name)(**taken | more)
 
 
 def _run_towers(base: nn.Module, given: Arguments) -> dict[str, object]:
     """Takes the pixels out of ``given``, and puts in positions that need the images' sizes."""
-    if isinstance(made := given.get(FEATURES), Mapping):
-        return dict(made)
-    features = {}
     if given.get("position_ids") is None and hasattr(base, "compute_3d_position_ids"):
         like = given.get("inputs_embeds")
         if like is None:
             like = cast(Tensor, given["input_ids"]).unsqueeze(2)  # only its shape is read
         positions = _call_by_name(base, "compute_3d_position_ids", given, inputs_embeds=like)
         given["position_ids"] = positions
+    if isinstance(made := given.get(FEATURES), Mapping):
+        return dict(made)
+    features = {}
     asked = {name: given[name] for name in _ASKED_OF_ALL if given.get(name)}
     for kind in ("image", "video"):
         if method := getattr(type(base), f"get_{kind}_features", None):

@@ -22,6 +22,7 @@ from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import module_calls
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.compat.module_hooks import hooks_run_by
+from gaudi_compile.compat.patching import replaced
 from gaudi_compile.integrations.media import patches, steps, torch_calls
 from gaudi_compile.integrations.media.chain import Chain, Misforecast
 from gaudi_compile.integrations.media.forecast import (
@@ -52,6 +53,7 @@ _known = CACHES.add("forecasts", weakref.WeakKeyDictionary[nn.Module, dict[Hasha
 class Tower(TorchFunctionMode):
     def __init__(self, model: CompiledModel) -> None:
         self._model, self._chain = model, Chain(model)
+        self._is_watched = False  # by a hook, which may do anything with a blank
 
     def run(self, method: Callable[[], object]) -> object:
         """``method`` must change nothing, since it is called again after a stale forecast."""
@@ -86,7 +88,7 @@ class Tower(TorchFunctionMode):
         if torch_calls.is_product(func) or (is_waiting and torch_calls.takes_no_size(step)):
             step = torch_calls.on_one_device(step)
             try:
-                return self._chain.add(step, self._forecast(step))
+                return self._add(step, self._forecast(step))
             except Unforeseeable:
                 pass
         if is_waiting or torch_calls.may_write(func, kwargs):
@@ -99,7 +101,7 @@ class Tower(TorchFunctionMode):
         path = self._model.path(module)
         if not path or _has_foreign_hooks(module):
             events.glue_ran(".".join(path or ()), "it or a part of it has a hook")
-            return module_calls.call_stock(module, args, kwargs)
+            return self.call_as_glue(module, args, kwargs)
 
         def put_off(function: Function, *args: object, **kwargs: object) -> object:
             # This is how torch lets a mode's own work run outside it.
@@ -119,6 +121,24 @@ class Tower(TorchFunctionMode):
         _report_glue(step, reason)
         return result
 
+    def call_as_glue(
+        self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        if not _has_own_hooks(module):
+            return module_calls.call_stock(module, args, kwargs)
+        handle_torch_function(self._catch_up, ())
+        with replaced(self, "_is_watched", True):
+            return module_calls.call_stock(module, args, kwargs)
+
+    def _catch_up(self) -> None:
+        self._chain.run()
+
+    def _add(self, step: Step, forecast: Forecast) -> object:
+        result = self._chain.add(step, forecast)
+        if self._is_watched:
+            self._chain.run()
+        return result
+
     def call_now(self, module: nn.Module, given: tuple[object, object]) -> object:
         self._chain.run()
         return self._model.call(module, None, *given)
@@ -129,7 +149,7 @@ class Tower(TorchFunctionMode):
         if self._chain.calls(module):  # as in a loop over images, whose number must not matter
             self._chain.run()
         forecast = self._forecast(step)
-        result, collected = cast(steps.Called, self._chain.add(step, forecast))
+        result, collected = cast(steps.Called, self._add(step, forecast))
         if forecast.writes or module.training:
             self._chain.run()
         for name, more in collected.items():
@@ -158,10 +178,12 @@ class Tower(TorchFunctionMode):
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
     """They would see fake tensors."""
-    hooks = (hook for part in module.modules() for hook in hooks_run_by(part))
-    return any(
-        not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks
-    )
+    return any(map(_has_own_hooks, module.modules()))
+
+
+def _has_own_hooks(module: nn.Module) -> bool:
+    homes = (str(getattr(hook, "__module__", "")) for hook in hooks_run_by(module))
+    return not all(home.startswith("transformers.") for home in homes)
 
 
 def _report_glue(step: Step, reason: str) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 from torch.overrides import handle_torch_function
 
-from gaudi_compile.compat import module_calls
 from gaudi_compile.compat.module_calls import CompiledModel
 from gaudi_compile.integrations.media.tower import Tower
 from gaudi_compile.report import events
@@ -40,5 +39,5 @@ class Whole(Tower):
             return handle_torch_function(self.call_now, (), module, (args, kwargs))
         if self._language_model in module.modules():
             events.glue_ran(".".join(self._model.path(module) or ()), REASON)
-            return module_calls.call_stock(module, args, kwargs)
+            return self.call_as_glue(module, args, kwargs)
         return super().call_module(module, args, kwargs)
