@@ -107,9 +107,16 @@ def _merged(
 
 
 def _is_encoder(model: CompiledModel, module: nn.Module) -> bool:
-    """Such as ``generate`` calls by itself. It takes no cache."""
+    """Such as ``generate`` calls by itself."""
     is_part = module is not model.root and hasattr(model.root, "generate")
-    return is_part and not set(CACHE_NAMES) & set(_parameters(type(module).forward))
+    stated = getattr(model.root, "get_encoder", None)
+    if is_part and stated and getattr(model.root.config, "is_encoder_decoder", False):
+        return module is stated() or _takes_no_cache(module)
+    return is_part and _takes_no_cache(module)
+
+
+def _takes_no_cache(module: nn.Module) -> bool:
+    return not set(CACHE_NAMES) & set(_parameters(type(module).forward))
 
 
 @contextmanager
