@@ -15,24 +15,32 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 
 from gaudi_compile.report.events import warn_once
 
 Number = int | torch.SymInt
+_NUMBER = re.compile(r"'t(\d+)'")
 _PLUMBING = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
 
 
+@dataclass(frozen=True)
+class Input:
+    is_tensor: bool
+    sizes: Sequence[int | sympy.Expr]  # a tensor's shape and strides, or a number's value
+    first: int  # the place of these among all the frame's sizes
+
+
 @dataclass(frozen=True, eq=False)
 class TracedFrame:
     """Names are as the function would write them, such as ``kwargs['cache'].layers[0].keys``."""
 
-    code: CodeType
-    env: ShapeEnv
-    inputs: Mapping[str, Tensor | torch.SymInt]  # all that it looked at, in the graph or not
+    function: tuple[str, str]  # its file and its name
+    inputs: Mapping[str, Input]  # all that it looked at, in the graph or not
+    guards: SizeGuards  # on the sizes of those
     arguments: Sequence[str]  # of the graph
     changed: Sequence[str]  # the objects that the frame changes
 
@@ -44,7 +52,7 @@ class TracedFrame:
                 break
             if not frame.f_code.co_filename.startswith(_PLUMBING):
                 others.append((frame.f_code.co_filename, frame.f_code.co_name))
-        return others in ([], [(self.code.co_filename, self.code.co_name)])
+        return others in ([], [self.function])
 
 
 def _plain(name: str) -> str:
@@ -90,21 +98,28 @@ def traced_frame(module: fx.GraphModule) -> TracedFrame | None:
         changed = [each for each in effects._get_modified_vars() if not _is_restored(each, effects)]
         new = (AttributeMutationNew, ValueMutationNew)
         sources = [each.source for each in changed if not isinstance(each.mutation_type, new)]
-        guarded = guarded_symbols(output.shape_env)
+        guarded, listed = guarded_symbols(output.shape_env), set(given)
 
         def is_idle_item(seen: Any) -> bool:
             """Dynamo tracks the value of each single int64 on the CPU, in case the frame asks."""
-            is_item = seen.source.name.endswith(".item()") and seen.source not in given
+            is_item = seen.source.name.endswith(".item()") and seen.source not in listed
             return is_item and not symbols_of(seen.fake) & guarded
 
+        fakes = {
+            _plain(seen.source.name): seen.fake
+            for seen in sorted(output.tracked_fakes, key=lambda seen: seen.source not in listed)
+            if isinstance(seen.fake, Tensor | torch.SymInt) and not is_idle_item(seen)
+        }
+        inputs, numbers = {}, list[Number]()
+        for name, x in fakes.items():
+            own: list[Number] = [*x.shape, *x.stride()] if isinstance(x, Tensor) else [x]
+            sizes = [n.node.expr if isinstance(n, torch.SymInt) else n for n in own]
+            inputs[name] = Input(isinstance(x, Tensor), sizes, len(numbers))
+            numbers += own
         return TracedFrame(
-            tracer.f_code,
-            output.shape_env,
-            {
-                _plain(seen.source.name): seen.fake
-                for seen in output.tracked_fakes
-                if isinstance(seen.fake, Tensor | torch.SymInt) and not is_idle_item(seen)
-            },
+            (tracer.f_code.co_filename, tracer.f_code.co_name),
+            inputs,
+            SizeGuards(output.shape_env, numbers),
             [_plain(source.name) if source else "" for source in given],
             [_plain(source.name) if source else "an object" for source in sources],
         )
@@ -127,22 +142,58 @@ def guarded_symbols(env: ShapeEnv) -> set[sympy.Symbol]:
 
 
 class SizeGuards:
-    """Whether a trace holds for other values of ``numbers``, of which only ``moving`` change.
+    """A trace's guards on ``numbers``, as Python in which each is ``L['t<its place>']``."""
 
-    Raises ``LookupError`` if that depends on a size that is not among them.
-    """
+    def __init__(self, env: ShapeEnv, numbers: Sequence[Number]) -> None:
+        self._env, self._numbers = env, numbers
 
-    def __init__(self, env: ShapeEnv, numbers: Sequence[Number], moving: Sequence[Number]) -> None:
-        known = {symbol for number in numbers for symbol in symbols_of(number)}
-        changing = {symbol for number in moving for symbol in symbols_of(number)}
-        guards = [guard for guard in env.guards if guard.expr.free_symbols & changing]
-        for guard in guards:
-            if not env.simplify(guard.expr).free_symbols <= known:
-                raise LookupError(f"the guard {guard.expr}")
-        text = env.produce_guards_expression(numbers, guards=guards, ignore_static=False)  # type: ignore[arg-type]
-        self._env, self._text = env, text or "True"
+    def __getstate__(self) -> dict[str, object]:
+        return {"clauses": self.clauses}
+
+    @functools.cached_property
+    def clauses(self) -> list[tuple[str, frozenset[int]]]:
+        """Each with the places that it reads. A size that is not among them has the place -1."""
+        symbolic = {at: n for at, n in enumerate(self._numbers) if isinstance(n, torch.SymInt)}
+        places, symbols = list(symbolic), {at: symbols_of(n) for at, n in symbolic.items()}
+        known, guards, found = set().union(*symbols.values()), [], []
+        for guard in self._env.guards:
+            if self._env.simplify(guard.expr).free_symbols <= known:
+                guards.append(guard)
+            else:
+                read = [at for at in places if symbols[at] & guard.expr.free_symbols]
+                found.append((str(guard.expr), frozenset([-1, *read])))
+        given: Any = list(symbolic.values())
+        text = self._env.produce_guards_expression(given, guards=guards, ignore_static=False)
+        whole = ast.parse(f"{text or True} and True", mode="eval").body
+        assert isinstance(whole, ast.BoolOp)
+        texts = [_renumbered(ast.unparse(clause), places) for clause in whole.values]
+        texts += [f"L['t{at}'] == {n}" for at, n in enumerate(self._numbers) if at not in symbolic]
+        return found + [(text, frozenset(map(int, re.findall(_NUMBER, text)))) for text in texts]
+
+    def on(self, given: Sequence[int], moving: Collection[int]) -> SizeTest:
+        """For values of the numbers at these places, of which only ``moving`` change.
+
+        Raises ``LookupError`` if that depends on a size that is not given.
+        """
+        numbers, clauses = {place: at for at, place in enumerate(given)}, []
+        for text, read in self.clauses:
+            if not read.isdisjoint(moving):
+                if not read <= numbers.keys():
+                    raise LookupError(f"the guard {text}")
+                clauses.append(_renumbered(text, numbers))
+        return SizeTest(clauses, len(given))
+
+
+def _renumbered(text: str, places: Mapping[int, int] | Sequence[int]) -> str:
+    return re.sub(_NUMBER, lambda found: f"'t{places[int(found[1])]}'", text)
+
+
+class SizeTest:
+    """Whether a trace holds for some values."""
+
+    def __init__(self, clauses: Sequence[str], count: int) -> None:
+        self._clauses, self._count = clauses, count
         self._tests: dict[tuple[int, ...], Callable[[Sequence[int]], bool]] = {}
-        self._count = len(numbers)
 
     def __call__(self, values: Sequence[int]) -> bool:
         return self.of_shared(tuple(range(self._count)))(values)
@@ -153,10 +204,7 @@ class SizeGuards:
         All layers have the same guards, so most then repeat another and are left out.
         """
         if places not in self._tests:
-            text = re.sub(r"'t(\d+)'", lambda found: f"'t{places[int(found[1])]}'", self._text)
-            whole = ast.parse(f"{text} and True", mode="eval").body
-            assert isinstance(whole, ast.BoolOp)
-            clauses = dict.fromkeys(f"({ast.unparse(clause)})" for clause in whole.values)
-            code: Any = compile(" and ".join(clauses), "<guards>", "eval")
-            self._tests[places] = functools.partial(self._env.evaluate_guards_expression, code)
+            clauses = dict.fromkeys(f"({_renumbered(text, places)})" for text in self._clauses)
+            text = re.sub(_NUMBER, r"\1", " and ".join(clauses) or "True")
+            self._tests[places] = eval(f"lambda L: {text}", dict(SYMPY_INTERP))  # Dynamo's text
         return self._tests[places]

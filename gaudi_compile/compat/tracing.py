@@ -157,6 +157,13 @@ def trace_static(function: Callable[..., Any], specs: Sequence[TensorLike]) -> f
         )
 
 
+def as_module(graph: fx.Graph) -> fx.GraphModule:
+    """Its Python code is written only if something asks for it."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    return _LazyGraphModule(torch.nn.Module(), graph)
+
+
 def graph_being_traced() -> fx.Graph:
     return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 

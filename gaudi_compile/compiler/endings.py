@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import fakes, tracing
 from gaudi_compile.compat.symbolic_trace import SymbolicTrace
-from gaudi_compile.compat.traced_frame import SizeGuards, guarded_symbols, symbols_of
+from gaudi_compile.compat.traced_frame import SizeGuards, SizeTest, guarded_symbols, symbols_of
 from gaudi_compile.compiler.plans import capture, make_plan
 from gaudi_compile.errors import StockStep, Unsupported
 from gaudi_compile.ir import Spec, facts, outputs
@@ -75,7 +75,7 @@ class TracedEnding:
     shapes: Mapping[
         int, torch.Size
     ]  # of the tensors, but for those that have an entry for each row
-    guards: SizeGuards
+    guards: SizeTest
     _static: dict[tuple[int, int], StaticEnding] = field(default_factory=dict)
 
     @property
@@ -278,9 +278,8 @@ def _trace(ending: Ending, logits: Spec, length: int, target: Target) -> TracedE
     moving = [*tried.sizes, *symbols.values()]
     tensors = {at: x for at, x in enumerate(ending.settings) if isinstance(x, Tensor)}
     shapes = {at: x.shape for at, x in tensors.items() if at not in by_row}
-    return TracedEnding(
-        plan, results, fixed, list(symbols), shapes, SizeGuards(tried.env, moving, moving)
-    )
+    guards = SizeGuards(tried.env, moving).on(range(len(moving)), range(len(moving)))
+    return TracedEnding(plan, results, fixed, list(symbols), shapes, guards)
 
 
 def _plan(tried: _Attempt, batch: int, length: int, target: Target) -> Plan:

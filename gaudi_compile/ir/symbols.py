@@ -56,7 +56,11 @@ def to_size(value: object) -> Size:
     expression = expression_of(value)
     if not expression.free_symbols and not isinstance(value, torch.SymInt):
         return bool(expression) if isinstance(value, torch.SymBool) else float(expression)
-    return tidy(_plain(expression))
+    return plain_size(expression)
+
+
+def plain_size(size: int | sympy.Expr) -> Size:
+    return size if isinstance(size, int) else tidy(_plain(size))
 
 
 def is_whole_size(value: object) -> bool:

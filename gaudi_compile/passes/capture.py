@@ -52,14 +52,38 @@ def _is_taken(value: object) -> bool:
 
 def read(module: fx.GraphModule, traced: fx.GraphModule, args: Sequence[object]) -> Captured:
     """``traced`` is Dynamo's ``module`` in ATen ops. The result still has its mutations."""
-    symbols = _symbol_sources(tracing.example_values(module))
     weights = list(map(dynamo_nodes.is_parameter, inputs(module.graph), args))
     reader = _Reader(traced, args, weights)
     reader.read()
-    for node in reader.graph.nodes:
-        if any(not size.free_symbols <= symbols.keys() for size in sizes_in(node)):
+    return as_captured(reader.graph, module, reader.constants)
+
+
+def as_captured(
+    graph: fx.Graph, module: fx.GraphModule, constants: Sequence[torch.Tensor]
+) -> Captured:
+    values = tracing.example_values(module)
+    return Captured(graph, Calling(len(values), _symbol_sources(values), constants, (), ()), ())
+
+
+def refuse_unknown_sizes(captured: Captured) -> None:
+    known = captured.calling.symbols.keys()
+    for node in captured.graph.nodes:
+        if any(not size.free_symbols <= known for size in sizes_in(node)):
             raise Unsupported(f"a size at {op_name(node)} depends on a tensor's values")
-    return Captured(reader.graph, Calling(len(args), symbols, reader.constants, (), ()), ())
+
+
+def add_argument(end: fx.Node, index: int, value: torch.Tensor, weight: object = None) -> fx.Node:
+    """``value`` is as it was traced. A weight is used as it lies, and any other made contiguous."""
+    with end.graph.inserting_before(end):
+        node = end.graph.placeholder(f"input{index}")
+    like = _spec(value)
+    if isinstance(weight, torch.Tensor) and all(isinstance(size, int) for size in like.shape):
+        facts.result_specs.set(node, Spec.of(weight))
+        facts.role.set(node, Weight(index))
+    else:
+        facts.result_specs.set(node, like)
+        facts.role.set(node, Activation(index))
+    return node
 
 
 def odd_input(module: fx.GraphModule) -> str | None:
@@ -116,7 +140,8 @@ class _Reader:
         if node.op == "placeholder" and value is None:  # a constant, which the trace has inlined
             return None
         if node.op == "placeholder":
-            return self._input(index, value, self.weights[index])
+            assert isinstance(value, torch.Tensor)
+            return add_argument(self.end, index, value, self.weights[index] and self.args[index])
         if node.op == "get_attr":
             return self._constant(getattr(self.traced, str(node.target)))
         if not isinstance(node.target, OpOverload) and node.target != operator.getitem:
@@ -134,23 +159,13 @@ class _Reader:
             facts.aliases.set(new, not is_copy)
         return new
 
-    def _input(self, index: int, value: Any, is_weight: bool) -> fx.Node:
-        with self.graph.inserting_before(self.end):
-            node = self.graph.placeholder(f"input{index}")
-        like = _spec(value)
-        is_weight = is_weight and all(isinstance(size, int) for size in like.shape)
-        # A weight is used as it lies; any other input is made contiguous first.
-        facts.result_specs.set(node, Spec.of(self.args[index]) if is_weight else like)
-        facts.role.set(node, Weight(index) if is_weight else Activation(index))
-        return node
-
     def _constant(self, value: torch.Tensor) -> fx.Node:
         if isinstance(value, tracing.FakeTensor):
             raise Unsupported("it makes a tensor in a way that cannot be retraced")
         if value.numel() <= 1:
             return Builder(self.end).full(Spec.of(value), value.item() if value.numel() else 0)
         self.constants.append(value)
-        return self._input(len(self.args) + len(self.constants) - 1, value, False)
+        return add_argument(self.end, len(self.args) + len(self.constants) - 1, value)
 
 
 def _is_used(number: fx.Node) -> bool:

@@ -11,10 +11,11 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from gaudi_compile.compat.tensors import storage_id
-from gaudi_compile.ir import Builder, aten, origin, outputs, prune, spec
+from gaudi_compile.ir import Builder, aten, facts, origin, outputs, prune, spec
 from gaudi_compile.ir.graphs import merge_repeats
+from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ops import AtTrueSizes
+from gaudi_compile.passes.kinds import MAKER
 
 
 def name_each_result(graph: fx.Graph) -> None:
@@ -35,22 +36,21 @@ def name_each_result(graph: fx.Graph) -> None:
 def merge_and_own_results(traced: fx.Graph) -> None:
     """The last step before a lowered region is compiled: merge repeated work, and then copy.
 
-    The nodes hold their fake tensors, whose storage shows which ops really return views.
+    The nodes hold their fake tensors and their makers, which show the ops that return views.
     """
-    tensors = [node for node in traced.nodes if isinstance(node.meta.get("val"), torch.Tensor)]
-    makers = {storage_id(node.meta["val"]): node for node in reversed(tensors)}
     merged = merge_repeats(traced)
     prune(traced)
-    taken, results = set(traced.find_nodes(op="placeholder")), []
+    taken: set[fx.Node | None] = {None}
+    results = []
     for node in outputs(traced):
-        value = node.meta["val"]
-        maker = makers[storage_id(value)]
-        maker = merged.get(maker, maker)
-        if maker in taken or not value.is_contiguous() or value.storage_offset():
+        maker = node.meta.get(MAKER)
+        maker = merged.get(maker, maker) if maker else None
+        if maker in taken or spec(node).strides or node.meta["val"].storage_offset():
             layout = torch.contiguous_format
             with traced.inserting_before(traced.output_node()):
                 node = traced.call_function(aten.clone.default, (node,), {"memory_format": layout})
-            node.meta["val"] = value.clone(memory_format=layout)
+            facts.result_specs.set(node, spec(operand(node)).like())
+            node.meta["val"] = operand(node).meta["val"].clone(memory_format=layout)
         else:
             taken.add(maker)
         results.append(node)

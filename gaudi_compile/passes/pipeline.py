@@ -15,13 +15,14 @@ from gaudi_compile.ir.axes import Axes
 from gaudi_compile.ir.graphs import copy_of, drop_unused_inputs, inputs
 from gaudi_compile.passes.absorb import absorb_latent_projections
 from gaudi_compile.passes.canonicalize import canonicalize
-from gaudi_compile.passes.capture import read, refuse_odd_inputs
+from gaudi_compile.passes.capture import read, refuse_odd_inputs, refuse_unknown_sizes
 from gaudi_compile.passes.causal_masks import split_causal_masks
 from gaudi_compile.passes.check_indices import check_indices
 from gaudi_compile.passes.decompose import decompose
 from gaudi_compile.passes.functionalize import functionalize
 from gaudi_compile.passes.fuse import fuse
 from gaudi_compile.passes.join import join
+from gaudi_compile.passes.layered_capture import read_by_kind
 from gaudi_compile.passes.lower import lower
 from gaudi_compile.passes.merge import merge_projections
 from gaudi_compile.passes.outline import outline
@@ -32,7 +33,14 @@ from gaudi_compile.passes.pictures import pin_picture_sides
 from gaudi_compile.passes.requirements import take_out_requirements
 from gaudi_compile.passes.slabs import place_in_slabs
 from gaudi_compile.passes.split import split
-from gaudi_compile.passes.stages import Capturing, Lowering, Outlining, Planning, Specialising
+from gaudi_compile.passes.stages import (
+    Capturing,
+    Lowering,
+    Outlining,
+    Planning,
+    Reading,
+    Specialising,
+)
 from gaudi_compile.passes.states import mark_states
 from gaudi_compile.passes.trim import trim_static_caches
 from gaudi_compile.passes.unify import Equalities, resolve_sizes, unify
@@ -50,6 +58,10 @@ class Pass(Generic[Stage]):
     run: Callable[[Stage], object]
     gives: str | None = None  # the stage's field that takes the result
     applies: Callable[[Stage], bool] = lambda _: True
+
+
+def _read_layers(s: Capturing) -> object:
+    return read_by_kind(s.module, s.args, s.floats, lambda *part: run(Reading(*part)).captured)
 
 
 def _pin_written_sizes(s: Planning) -> None:
@@ -89,10 +101,12 @@ def _own_results(s: Lowering) -> None:
 
 PASSES: list[Pass[Any]] = [
     Pass(Capturing, "admit", lambda s: refuse_odd_inputs(s.module, s.args)),
-    Pass(Capturing, "retrace", lambda s: trace_symbolic(s.module, s.floats), "traced"),
-    Pass(Capturing, "spell_out", lambda s: spell_out(s.traced.graph)),
-    Pass(Capturing, "decompose", lambda s: decompose(s.traced)),
-    Pass(Capturing, "read", lambda s: read(s.module, s.traced, s.args), "captured"),
+    Pass(Capturing, "layers", _read_layers, "captured"),
+    Pass(Reading, "retrace", lambda s: trace_symbolic(s.module, s.floats), "traced"),
+    Pass(Reading, "spell_out", lambda s: spell_out(s.traced.graph)),
+    Pass(Reading, "decompose", lambda s: decompose(s.traced)),
+    Pass(Reading, "read", lambda s: read(s.module, s.traced, s.args), "captured"),
+    Pass(Capturing, "admit_sizes", lambda s: refuse_unknown_sizes(s.captured)),
     Pass(Capturing, "collectives", lambda s: read_collectives(s.captured.graph)),
     Pass(Capturing, "functionalize", lambda s: functionalize(s.captured), "captured"),
     Pass(Capturing, "admit_writes", lambda s: refuse_writes_to_fp8(s.captured, s.args)),

@@ -29,6 +29,16 @@ class Capturing:
     module: fx.GraphModule
     args: Sequence[object]
     floats: Mapping[int, float]  # the literal for each Python float that Dynamo passes as a tensor
+    captured: Captured = field(init=False)
+
+
+@dataclass
+class Reading:
+    """As a part of capturing, once for each kind of layer. ``module`` is then one such layer."""
+
+    module: fx.GraphModule
+    args: Sequence[object]
+    floats: Mapping[int, float]
     traced: fx.GraphModule = field(init=False)
     captured: Captured = field(init=False)
 

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from gaudi_compile.caches import CACHES
-from gaudi_compile.compat.traced_frame import Number, SizeGuards, TracedFrame
+from gaudi_compile.compat.traced_frame import SizeTest, TracedFrame
 from gaudi_compile.errors import StockStep
 from gaudi_compile.ir import Size
 from gaudi_compile.ir.plan import Plan
 from gaudi_compile.ir.results import Output, Value
 from gaudi_compile.ir.roles import Argument
-from gaudi_compile.ir.symbols import to_size
+from gaudi_compile.ir.symbols import plain_size
 from gaudi_compile.quant.roles import QuantizedPast
 from gaudi_compile.quant.tensor import Fp8Tensor
 
@@ -71,10 +71,6 @@ def _numbers(value: object) -> list[int]:
         return [*value.shape, *value.stride()]
     assert isinstance(value, int)
     return [value]
-
-
-def _traced_numbers(fake: Tensor | torch.SymInt) -> list[Number]:
-    return [*_numbers(fake)] if isinstance(fake, Tensor) else [fake]
 
 
 @dataclass(frozen=True)
@@ -204,7 +200,7 @@ class _Guarded:
 
     inputs: Sequence[tuple[str, str | None]]
     sizes: Sequence[Size]
-    guards: SizeGuards
+    guards: SizeTest
 
 
 class _Inputs:
@@ -214,7 +210,9 @@ class _Inputs:
         self.held = set(places)
         self._paths = paths = {name: _path(name, places) for name in frame.inputs}
         self.counters = {
-            paths[name]: to_size(n) for name, n in frame.inputs.items() if not isinstance(n, Tensor)
+            paths[name]: plain_size(x.sizes[0])
+            for name, x in frame.inputs.items()
+            if not x.is_tensor
         }
         self._guarded: dict[frozenset[str], _Guarded] = {}  # by the paths that move
 
@@ -225,20 +223,20 @@ class _Inputs:
             return known
         _refuse_other_effects(frame, self._paths, places, motions)
         inputs: list[tuple[str, str | None]] = []
-        traced: list[Number] = []
-        moving: list[Number] = []
-        for name, fake in frame.inputs.items():
-            numbers, path = _traced_numbers(fake), self._paths[name]
+        traced: dict[int, Size] = {}  # by their places in the frame
+        moving: set[int] = set()
+        for name, seen in frame.inputs.items():
+            sizes, path = dict(enumerate(seen.sizes, seen.first)), self._paths[name]
             is_given = path or name in frame.arguments
-            if path in motions or (is_given and not all(type(n) is int for n in numbers)):
+            if path in motions or (is_given and not all(type(n) is int for n in seen.sizes)):
                 inputs.append((name, path))
-                traced += numbers
-                moving += numbers * (path in motions)
+                traced |= sizes
+                moving.update(sizes if path in motions else ())
         try:
-            guards = SizeGuards(frame.env, traced, moving)
+            guards = frame.guards.on(list(traced), moving)
         except LookupError as guard:
             raise StockStep(f"{guard} tests a size that the loop cannot see") from None
-        found = _Guarded(inputs, list(map(to_size, traced)), guards)
+        found = _Guarded(inputs, list(map(plain_size, traced.values())), guards)
         return self._guarded.setdefault(frozenset(motions), found)
 
 

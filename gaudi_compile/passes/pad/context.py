@@ -83,8 +83,13 @@ class PadContext:
     def __init__(self, axes: Axes, buckets: Mapping[Size, int], true_sizes: Tensor) -> None:
         self.axes, self.buckets, self.true_sizes = axes, buckets, true_sizes
         self.tensors: dict[fx.Node, Any] = {}
-        self.values: dict[Size, Tensor] = {}  # in the order of `true_sizes`
+        self.values: dict[Size, int] = {}  # the place of each in `true_sizes`
         self._valid: dict[Size, Tensor] = {}
+        self._read: dict[Size, Tensor] = {}
+
+    def start(self, tensors: dict[fx.Node, Tensor], true_sizes: Tensor) -> None:
+        """Go on in another trace, which has none of the earlier tensors."""
+        self.tensors, self.true_sizes, self._valid, self._read = tensors, true_sizes, {}, {}
 
     def __getitem__(self, argument: Any) -> Any:
         """A node's physical tensor; any other argument as it is."""
@@ -150,8 +155,10 @@ class PadContext:
         if size not in self.values:
             if len(self.values) == len(self.true_sizes):
                 raise Unsupported(f"it uses more than {len(self.values)} different sizes as values")
-            self.values[size] = self.true_sizes[len(self.values)]
-        value = self.values[size]
+            self.values[size] = len(self.values)
+        if size not in self._read:
+            self._read[size] = self.true_sizes[self.values[size]]
+        value = self._read[size]
         return value if device in (None, value.device) else value.to(device)
 
     def arange(self, count: int, device: torch.device | None = None) -> Tensor:

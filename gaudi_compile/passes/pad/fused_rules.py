@@ -123,7 +123,7 @@ def _write_rows(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     They are cast afterwards, since Intel confirms few ops on fp8 tensors.
     """
     cast = a["source"]
-    if not is_op(cast, gaudi.quantize):
+    if not is_op(cast, gaudi.quantize) or not c.tensors.keys() >= {*cast.all_input_nodes}:
         return RULES[torch.ops.aten.index_copy](c, node, a)
     index, rows = c.filled(a["index"], 0), c.filled(Quantize.of(cast).x, 0, [0])
     if c.is_padded(cast, 2):

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
-from gaudi_compile.compat import tracing
 from gaudi_compile.errors import Unsupported
-from gaudi_compile.ir import Size, Spec, facts, outputs, prune, shape, spec
+from gaudi_compile.ir import Size, Spec, facts, is_op, outputs, prune, shape, spec
 from gaudi_compile.ir.axes import Axes
 from gaudi_compile.ir.graphs import inputs, merge_repeats
 from gaudi_compile.ir.nodes import is_mutation, op_name, specs
 from gaudi_compile.ir.roles import TrueSizes
 from gaudi_compile.ops import gaudi
-from gaudi_compile.passes.lower import mark_new_nodes
+from gaudi_compile.passes.kinds import runs_in, trace_runs
 from gaudi_compile.passes.pad.context import PadContext
 from gaudi_compile.passes.pad.rules import apply_rule
+from gaudi_compile.passes.slabs import is_finite
 
 MOST_VALUES = 1024
 MOST_UNPADDED = 512  # ops; past that, a program for each size costs less than so many parts
@@ -42,37 +42,46 @@ class Padded:
 
 
 def pad(graph: fx.Graph, axes: Axes, buckets: Mapping[Size, int], device: torch.device) -> Padded:
-    placeholders = inputs(graph)
-    context = PadContext(axes, buckets, torch.empty(0))
-    unpadded: list[UnpaddedOp] = []
-    likes = [replace(spec(n), shape=tuple(context.physical_shape(shape(n)))) for n in placeholders]
-
-    def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        context.true_sizes = tensors[-1]
-        context.tensors.update(zip(placeholders, tensors, strict=False))
-        for node in graph.nodes:
-            visit(context, node, unpadded)
-            mark_new_nodes(node)
-        return tuple(context[node] for node in outputs(graph))
-
-    static = tracing.trace_static(run, [*likes, Spec((MOST_VALUES,), torch.int64, device)]).graph
+    context, sizes = PadContext(axes, buckets, torch.empty(0)), fx.Graph().placeholder("sizes")
+    given = {
+        n: replace(spec(n), shape=tuple(context.physical_shape(shape(n)))) for n in inputs(graph)
+    }
+    roles = [*map(facts.role, given), TrueSizes()]
+    given[sizes] = Spec((MOST_VALUES,), torch.int64, device)
+    runs = runs_in([n for n in graph.nodes if n.op == "call_function"], _read_by_rules)
+    padder = _Padder(context, sizes)
+    static = trace_runs(runs, given, outputs(graph), padder, [sizes])
     for node in static.nodes:
-        facts.result_specs.set(node, _specs_of(node.meta.pop("val", None)))
-    for node, role in zip(
-        inputs(static), [*map(facts.role, placeholders), TrueSizes()], strict=True
-    ):
+        node.meta = {key: node.meta[key] for key in facts.KEYS if key in node.meta}
+    for node, role in zip(inputs(static), roles, strict=True):
         facts.role.set(node, role)
     facts.result_specs.set(inputs(static)[-1], Spec((len(context.values),), torch.int64, device))
     facts.output_roles.set(static.output_node(), facts.output_roles(graph.output_node()))
     merge_repeats(static)
     prune(static)
-    return Padded(static, list(context.values), unpadded)
+    return Padded(static, list(context.values), padder.unpadded)
+
+
+def _read_by_rules(node: fx.Node) -> Hashable:
+    return is_finite(node), facts.counts_from_front(node), is_op(node, gaudi.quantize)
+
+
+class _Padder:
+    def __init__(self, context: PadContext, sizes: fx.Node) -> None:
+        self._context, self._sizes = context, sizes
+        self.unpadded: list[UnpaddedOp] = []
+
+    def start(self, tensors: dict[fx.Node, torch.Tensor]) -> None:
+        self._context.start(tensors, tensors[self._sizes])
+
+    def visit(self, node: fx.Node) -> bool:
+        before = len(self.unpadded)
+        visit(self._context, node, self.unpadded)
+        return len(self.unpadded) == before
 
 
 def visit(context: PadContext, node: fx.Node, unpadded: list[UnpaddedOp]) -> None:
     """Compute the node's padded result by its rule, or else add it to ``unpadded``."""
-    if node.op != "call_function":
-        return
     try:
         context.tensors[node] = apply_rule(context, node)
     except Unsupported as reason:
@@ -94,9 +103,3 @@ def _at_true_sizes(c: PadContext, node: fx.Node, number: int) -> object:
     if isinstance(found, tuple):
         return tuple(result and next(made) for result in found)
     return found and next(made)
-
-
-def _specs_of(value: object) -> facts.Specs:
-    if isinstance(value, list | tuple):
-        return tuple(map(_specs_of, value))
-    return Spec.of(value) if isinstance(value, torch.Tensor) else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from gaudi_compile.ir import aten, is_op
+from gaudi_compile.ir import aten, is_op, spec
 from gaudi_compile.ir.nodes import operand
 from gaudi_compile.passes.lower import Lowerings
 
@@ -48,7 +48,7 @@ def upload_first(module: fx.GraphModule) -> None:
     for node in work[1:]:
         source = operand(node) if is_op(node, aten._to_copy, aten.to) else None
         is_given = source and source.op == "placeholder" and len(node.all_input_nodes) == 1
-        if source and is_given and len(source.users) == 1 and source.meta["val"].is_cpu:
+        if source and is_given and len(source.users) == 1 and spec(source).device.type == "cpu":
             work[0].prepend(node)
     module.recompile()
 

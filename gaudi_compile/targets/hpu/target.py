@@ -33,7 +33,8 @@ from gaudi_compile.ops import (
 )
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
 from gaudi_compile.options import Options
-from gaudi_compile.passes.lower import Lowerings, input_specs, trace
+from gaudi_compile.passes.kinds import trace
+from gaudi_compile.passes.lower import Lowerings, input_specs
 from gaudi_compile.passes.outline import Region
 from gaudi_compile.report import events
 from gaudi_compile.targets.base import (
