@@ -10,6 +10,7 @@ from torch import fx
 from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import tracing
 from gaudi_compile.options import Options
+from gaudi_compile.runtime import stored_graphs
 from gaudi_compile.runtime.graph import CompiledGraph
 from gaudi_compile.tools import tools_for
 
@@ -24,7 +25,9 @@ def gaudi(
     parsed = Options.parse(options, mode)
     if not tracing.devices(module):  # a fragment that only does arithmetic on sizes
         return module.forward
-    return CompiledGraph(module, parsed, example_inputs, tools=tools_for(parsed)).__call__
+    graph = CompiledGraph(module, parsed, example_inputs, tools=tools_for(parsed))
+    stored_graphs.note(graph)
+    return graph.__call__
 
 
 gaudi.reset = CACHES.clear  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from gaudi_compile import targets
 from gaudi_compile.compat import (
@@ -18,6 +20,7 @@ from gaudi_compile.compat import (
     threads,
     uncompiled,
 )
+from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import (
     eager_experts,
     generation,
@@ -26,14 +29,31 @@ from gaudi_compile.integrations import (
     scans,
     transformers_compile,
 )
-from gaudi_compile.options import pinned
+from gaudi_compile.options import CACHE_VARIABLE, Options, pinned
 from gaudi_compile.report.events import warn_once
+from gaudi_compile.runtime import stored_graphs
+
+
+def _at_compile(options: Mapping[str, object] | None, mode: str | None) -> dict[str, object]:
+    given = pinned(options, mode)
+    if given["cache_dir"]:
+        targets.keep_recipes(Options.parse(options, mode))
+    return given
+
+
+def _at_import() -> None:
+    """Intel's recipes are set up with the card, which is often before ``torch.compile``."""
+    with suppress(ConfigError):  # which `torch.compile` then raises
+        if os.environ.get(CACHE_VARIABLE):
+            _at_compile(None, None)
+
 
 # Each hook, with what happens if the private name that it needs has moved.
 HOOKS: dict[Callable[[], None], str] = {
     eager_experts.install: "Dynamo traces eager experts anew for each routing",
     generation.install: "generate runs its stock loop, and a card samples with its own multinomial",
     targets.install_hooks: "in lazy mode, each submodule splits the graph",
+    stored_graphs.install: stored_graphs.WITHOUT,  # before the next, so that it runs inside that
     frames.install: "Dynamo's limit of 8 recompiles applies, and past it calls run eagerly",
     dynamic_axes.install: "Dynamo will trace more graphs than it needs to",
     uncompiled.install: "code that Dynamo gives up on runs uncompiled with no warning",
@@ -46,7 +66,7 @@ HOOKS: dict[Callable[[], None], str] = {
     media.install: media.WITHOUT,
     scans.install: "the scans of hybrid models are not fused, and are traced for each length",
     functools.partial(
-        early_options.install, pinned
+        early_options.install, _at_compile
     ): "a bad option is only found at the first call",
     transformers_compile.install: "transformers may replace this backend with hpu_backend",
     device_guard.install: "the process may crash if its first compile is not on the main thread",
@@ -54,6 +74,7 @@ HOOKS: dict[Callable[[], None], str] = {
 
 
 def install() -> None:
+    _at_import()
     for install_hook, consequence in HOOKS.items():
         try:
             install_hook()

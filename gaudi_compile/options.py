@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from gaudi_compile import writable
+from gaudi_compile import private_folders, writable
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.quant.choice import VARIABLE, Choice
 from gaudi_compile.quant.config import QuantConfig, load_config
@@ -20,7 +20,12 @@ TORCH_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotu
 SOFTMAX_MODES = ("default", "fast", "fp32")
 MAX_SIZE = 2**24
 MAX_BUCKETS = 4096
-_VARIABLES = {"quant_config": VARIABLE, "dump_dir": "GAUDI_COMPILE_DUMP"}
+CACHE_VARIABLE = "GAUDI_COMPILE_CACHE"
+_VARIABLES = {
+    "quant_config": VARIABLE,
+    "dump_dir": "GAUDI_COMPILE_DUMP",
+    "cache_dir": CACHE_VARIABLE,
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Options:
     strict: bool = False
     dump_dir: str | None = None
     decode_loop: bool = True
+    cache_dir: str | None = None
+    cache_size_mb: int = 4096
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
@@ -64,7 +71,9 @@ class Options:
         return cls(**values)
 
     def check_outputs(self) -> None:
-        """Raise now if a dump or measurements could not be written later."""
+        """Raise now if a dump or measurements could not be written later, or a cache be trusted."""
+        if self.cache_dir:
+            private_folders.prepare(Path(self.cache_dir), "cache_dir")
         if self.dump_dir:
             writable.check_folder(Path(self.dump_dir), "dump_dir")
         if self.quant_config and self.quant_config.mode == "measure":
@@ -82,7 +91,7 @@ def pinned(options: Mapping[str, Any] | None, mode: str | None = None) -> dict[s
     given = dict(options or {})
     is_decided = given.get("quant_config") is not None or os.environ.get(VARIABLE)
     given["quant_config"] = Choice(parsed.quant_config, follows_variable=not is_decided)
-    return {**given, "dump_dir": parsed.dump_dir}
+    return {**given, "dump_dir": parsed.dump_dir, "cache_dir": parsed.cache_dir}
 
 
 def check_size(name: str, value: Any) -> int:
@@ -144,4 +153,6 @@ _CHECKS = {
     "softmax_mode": _softmax_mode,
     "strict": _flag,
     "decode_loop": _flag,
+    "cache_dir": _folder,
+    "cache_size_mb": check_size,
 }

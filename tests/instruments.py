@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from gaudi_compile.compat import compiler_probe
 from gaudi_compile.ir import spec
 from gaudi_compile.ir.check import MalformedGraph, check
 from gaudi_compile.ir.nodes import is_mutation, is_tensor
@@ -17,6 +18,7 @@ from gaudi_compile.targets import cpu
 def plain_cpu(patch=setattr):
     """The CPU target runs the plain op bodies, as it does where there is no C++ compiler."""
     patch(cpu, "cpu_target", lambda: cpu.CpuTarget(generates_code=False))
+    patch(compiler_probe, "start", lambda: None)
 
 
 def poison_padding(patch=setattr):

@@ -2,7 +2,7 @@
 
 import typer
 
-from gaudi_compile.cli import doctor, dump, explain, generate, quantize, serve, verify
+from gaudi_compile.cli import doctor, dump, explain, generate, quantize, serve, verify, warmup
 from gaudi_compile.cli.flags import command
 from gaudi_compile.cli.optimum_flags import OptimumCommand
 
@@ -18,6 +18,7 @@ app.command()(command(dump.dump))
 app.command()(command(verify.verify))
 app.command(cls=OptimumCommand)(command(generate.generate))
 app.command()(command(quantize.quantize))
+app.command()(command(warmup.warmup))
 app.command()(command(serve.serve))
 app.command()(command(doctor.doctor))
 

@@ -53,6 +53,9 @@ class _DryTarget:
     def prefers_layers(self, is_decode: bool) -> bool:
         return True
 
+    def seconds_to_compile(self, plan: Plan) -> float:
+        return 0
+
     def lower(self, region: Region) -> fx.GraphModule:
         return self.real.lower(region)
 

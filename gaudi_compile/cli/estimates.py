@@ -9,11 +9,18 @@ import torch
 
 from gaudi_compile.compat.distributed import local
 from gaudi_compile.compat.trees import tree_leaves
-from gaudi_compile.compiler.buckets import batch_ladder, has_default_lengths, length_ladder
-from gaudi_compile.options import Options
+from gaudi_compile.compiler.bucketing import Warmed, turn_ladders
+from gaudi_compile.compiler.buckets import (
+    batch_ladder,
+    has_default_lengths,
+    length_ladder,
+    prompt_ladder,
+)
+from gaudi_compile.integrations.traffic import positions
+from gaudi_compile.options import MAX_SIZE, Options
 from gaudi_compile.quant.tensor import Fp8Tensor
 from gaudi_compile.quant.wrapper import bytes_held
-from gaudi_compile.tools import warmup
+from gaudi_compile.tools.warmup.requests import bottom, rungs
 
 
 def _item_size(tensor: torch.Tensor) -> int:
@@ -40,16 +47,12 @@ def cache_bytes(cache: Any, options: Options, batch: int, length: int) -> int:
 
 
 def warmup_programs(options: Options, config: Any, batch: int, length: int, new_tokens: int) -> int:
-    """One for each bucket that warm-up's requests visit, with a mask and without. Sliding windows
-    add some that this does not count."""
-    ladder, visited = length_ladder(options), set()
-    reserved = ladder(length) + new_tokens if has_default_lengths(options) else 0
-    for request in warmup.requests_for(options, config, [batch], [length], new_tokens):
-        total = request.length
-        while total < request.length + request.new_tokens:
-            is_step = total > request.length
-            slab = ladder(max(total, (options.max_length or 0) + 1, reserved))
-            columns = ladder(total) if request.is_padded or not is_step else None
-            visited.add((request.is_padded, is_step, total == 1, slab, columns))
-            total = (ladder(total) if is_step else total) + 1
-    return len(visited)
+    """With a mask and without. Sliding windows and a large batch's finer rungs add some."""
+    top, ladder = prompt_ladder(options)(length), length_ladder(options)
+    final = min(max(top + new_tokens, options.max_length or 0), positions(config) or MAX_SIZE)
+    new, context = turn_ladders(options, Warmed((batch,), (top,), final, final))
+    prefills = len(list(rungs(new if has_default_lengths(options) else ladder, 2, top)))
+    contexts = list(rungs(context, 2, final))
+    turns = sum(bottom(new, new(n)) < rows for n in rungs(new, 2, top) for rows in contexts)
+    steps = len(list(rungs(ladder, 2, final - 1))) * (1 + options.decode_loop) * (new_tokens > 1)
+    return 2 * (prefills + turns + steps) + 1  # a prompt of one token has a graph of its own

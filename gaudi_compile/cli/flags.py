@@ -22,6 +22,13 @@ def flag(name: str, text: str, metavar: str | None = None) -> Any:
     return typer.Option(name, help=text, metavar=metavar)
 
 
+def sizes(name: str, text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise ConfigError(f"--{name} takes sizes such as 8,16, not {text!r}") from None
+
+
 class TargetName(StrEnum):
     cpu = "cpu"
     gaudi2 = "gaudi2"
@@ -106,17 +113,17 @@ class Backend:
         bool | None, flag("--strict", "Fail on a refusal or an unbucketed graph.")
     ] = None
     dump_dir: Annotated[str | None, flag("--dump_dir", "Also write a dump here.", "DIR")] = None
+    cache_dir: Annotated[
+        str | None,
+        flag("--cache_dir", "Keep what is compiled. Default: $GAUDI_COMPILE_CACHE.", "DIR"),
+    ] = None
+    cache_size_mb: Annotated[int | None, flag("--cache_size_mb", "The most that it holds.")] = None
 
     def options(self) -> dict[str, Any]:
         """What was given, as ``torch.compile`` takes it."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         for name in given.keys() & {"buckets", "batch_buckets"}:
-            try:
-                given[name] = [int(size) for size in given[name].split(",")]
-            except ValueError:
-                raise ConfigError(
-                    f"--{name} takes sizes such as 8,16, not {given[name]!r}"
-                ) from None
+            given[name] = sizes(name, given[name])
         if self.hpu_graphs in ("true", "false"):
             given["hpu_graphs"] = self.hpu_graphs == "true"
         return given

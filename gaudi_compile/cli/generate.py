@@ -21,7 +21,7 @@ from gaudi_compile.distributed.rank import is_first_rank
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.options import Options
 from gaudi_compile.quant.choice import NO_FP8
-from gaudi_compile.targets import machine
+from gaudi_compile.targets import keep_recipes, machine
 
 
 def generate(
@@ -51,6 +51,7 @@ def generate(
         backend = dataclasses.replace(backend, bucket_size=None)
     parsed = Options.parse(backend.options())
     parsed.check_outputs()
+    keep_recipes(parsed)
     found = _machine(device)
     if output_dir:
         writable.check_file(output_dir / "results.json", "--output_dir")

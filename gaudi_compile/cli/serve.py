@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import socket
-from typing import Annotated
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,26 +15,50 @@ from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
 from gaudi_compile.options import Options, check_size
 
+if TYPE_CHECKING:
+    from gaudi_compile.cli.server import Loader
+
 _DEFAULT_LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_requests: Annotated[int, flag("--max_requests", "Run at once; others wait.")] = 32
+    page_size: Annotated[int, flag("--page_size", "Tokens in a block of the cache.")] = 128
+    num_blocks: Annotated[
+        int | None, flag("--num_blocks", "Blocks in the cache. Default: by the memory.")
+    ] = None
+    max_batch_tokens: Annotated[int, flag("--max_batch_tokens", "Tokens in one step.")] = 2048
 
 
 def serve(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
     host: Annotated[str, flag("--host", "Where to listen. There is no login.")] = "127.0.0.1",
     port: Annotated[int, flag("--port", "The port to listen on.")] = 8000,
-    max_requests: Annotated[int, flag("--max_requests", "Run at once; others wait.")] = 32,
-    page_size: Annotated[int, flag("--page_size", "Tokens in a block of the cache.")] = 128,
-    num_blocks: Annotated[
-        int | None, flag("--num_blocks", "Blocks in the cache. Default: by the memory.")
-    ] = None,
-    max_batch_tokens: Annotated[int, flag("--max_batch_tokens", "Tokens in one step.")] = 2048,
     warmup: Annotated[bool, flag("--warmup/--no-warmup", "Compile before listening.")] = True,
     target: flags.Target = None,
     *,
+    batching: Batching,
     how: flags.Loading,
     backend: flags.Backend,
 ) -> Outcome:
     """Serve a model over OpenAI's API. --max_length limits a prompt with its answer."""
+    loader = loader_for(model, batching, how, backend, target, warmup)
+    from gaudi_compile.cli import server
+
+    with _bound(host, port) as bound:
+        server.run(loader, loader.batching, loader.options["max_length"], bound)
+    return Outcome({"model": model}, lambda data: None)
+
+
+def loader_for(
+    model: str,
+    given: Batching,
+    how: flags.Loading,
+    backend: flags.Backend,
+    target: str | None,
+    warms_up: bool,
+) -> Loader:
     from transformers import ContinuousBatchingConfig
     from transformers.utils.import_utils import is_serve_available
 
@@ -48,13 +73,14 @@ def serve(
         raise ConfigError("serve needs a checkpoint, not file.py:function")
     if how.ranks not in (None, 1) or current_rank():
         raise ConfigError("transformers' server runs on one card; use generate_batch on several")
+    page_size, num_blocks = given.page_size, given.num_blocks
     if check_size("--page_size", page_size) < 4:
         raise ConfigError(f"--page_size must be at least 4, not {page_size}")
     batching = ContinuousBatchingConfig(
         page_size=page_size,
         num_blocks=None if num_blocks is None else check_size("--num_blocks", num_blocks),
-        max_batch_tokens=check_size("--max_batch_tokens", max_batch_tokens),
-        max_requests_per_batch=check_size("--max_requests", max_requests),
+        max_batch_tokens=check_size("--max_batch_tokens", given.max_batch_tokens),
+        max_requests_per_batch=check_size("--max_requests", given.max_requests),
         per_request_processors=True,
     )
     options, config = backend.options(), loading.load_config(model, how)
@@ -63,10 +89,7 @@ def serve(
     longest = options.setdefault("max_length", default)
     Options.parse(options).check_outputs()
     traffic.check_prompt(config, longest, "--max_length")
-    loader = server.Loader(model, how, options, target, batching if warmup else None)
-    with _bound(host, port) as bound:
-        server.run(loader, batching, longest, bound)
-    return Outcome({"model": model}, lambda data: None)
+    return server.Loader(model, how, options, target, batching, warms_up)
 
 
 def _bound(host: str, port: int) -> socket.socket:

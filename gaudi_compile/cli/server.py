@@ -23,6 +23,7 @@ from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.compat.patching import replaced
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.options import Options
+from gaudi_compile.targets import keep_recipes
 
 if TYPE_CHECKING:
     from transformers import ContinuousBatchingConfig
@@ -43,7 +44,8 @@ class Loader(ModelLoader):
     how: flags.Loading
     options: dict[str, Any]
     target: str | None
-    warms_up: ContinuousBatchingConfig | None
+    batching: ContinuousBatchingConfig
+    warms_up: bool
 
     def load_processor(self, model_id: str) -> Any:
         return loading.load_tokenizer(self.name, self.how)
@@ -61,13 +63,14 @@ class Loader(ModelLoader):
     def load_model_and_processor(self, model_id: str, on_progress: object = None) -> Any:
         warnings.showwarning = lambda message, *_: terminal.notice(message)
         device = choose_machine(self.target).device
-        quant_config = Options.parse(self.options).quant_config
-        model = loading.load_model(self.name, self.how, device, quant_config)
+        keep_recipes(parsed := Options.parse(self.options))
+        model = loading.load_model(self.name, self.how, device, parsed.quant_config)
         settings = model.generation_config
         if settings.do_sample and not settings.top_k:  # the server is greedy only by a top_k of 1
             settings.top_k = _TOP_K if settings.top_k is None else model.config.vocab_size
         compiled = gaudi_compile.compile(model, **self.options)
-        if batching := self.warms_up:
+        if self.warms_up:
+            batching = self.batching
             sizes = [batching.max_requests_per_batch], [self.options["max_length"] - 1 or 1], 1
             gaudi_compile.warmup(compiled, *sizes, serving=batching)
         return compiled, self.load_processor(model_id)

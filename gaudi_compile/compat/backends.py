@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._pytree import tree_leaves
 
-from gaudi_compile.compat import inductor_cache
+from gaudi_compile.compat import compiler_probe, inductor_cache
 from gaudi_compile.compat.patching import replaced
 from gaudi_compile.compat.tracing import TensorLike, example_values, static_fakes
 from gaudi_compile.report.events import warn_once
@@ -50,6 +50,7 @@ def inductor(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     generated = []
+    compiler_probe.wait()
 
     def inner(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         code: Any = compile_fx_inner(graph, inputs, **kwargs)

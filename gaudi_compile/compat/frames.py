@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -20,6 +20,8 @@ from gaudi_compile.compat.tracing import rare_collections
 
 RECOMPILE_LIMIT = 256
 _PAST_SELECTIONS = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
+
+BEFORE_TRACE: list[Callable[[], None]] = []
 
 _state = threading.local()
 
@@ -54,6 +56,8 @@ def install() -> None:
         if not is_ours(self):
             return convert(self, frame, *args, **kwargs)
         untraceable.warn_if_called_from(frame)
+        for listener in BEFORE_TRACE:
+            listener()
         config = torch._dynamo.config
         limits = {
             "recompile_limit": max(config.recompile_limit, RECOMPILE_LIMIT),

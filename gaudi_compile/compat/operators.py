@@ -20,6 +20,8 @@ __all__ = [
     "schema_of",
 ]
 
+OPS = (OpOverload, OpOverloadPacket)
+
 
 def schema_of(op: object) -> FunctionSchema:
     assert isinstance(op, OpOverload), f"{op} has no schema"

@@ -85,7 +85,11 @@ def modules_of_frame() -> list[torch.nn.Module]:
     """The modules among the arguments of the function that Dynamo is tracing, such as ``self``."""
     from torch._dynamo.symbolic_convert import tls
 
-    given = getattr(getattr(tls, "current_tx", None), "f_locals", {}).values()
+    return modules_among(getattr(getattr(tls, "current_tx", None), "f_locals", {}))
+
+
+def modules_among(variables: Mapping[str, object]) -> list[torch.nn.Module]:
+    given = variables.values()
     items = [item for value in given for item in (value if type(value) is tuple else [value])]
     items += [item.__self__ for item in items if type(item) is types.MethodType]
     return [item for item in items if isinstance(item, torch.nn.Module)]

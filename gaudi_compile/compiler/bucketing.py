@@ -24,9 +24,11 @@ from gaudi_compile.compiler.step_bytes import FIXED_BYTES, StepBytes
 from gaudi_compile.ir import Size, facts, shape
 from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.graphs import inputs
+from gaudi_compile.ir.nodes import specs
 from gaudi_compile.ir.plan import Plan
 from gaudi_compile.ir.roles import CrossCache
 from gaudi_compile.ir.spec import is_symbolic
+from gaudi_compile.ops import Attention
 from gaudi_compile.options import Options
 from gaudi_compile.passes.pad.segments import band_for
 
@@ -40,6 +42,9 @@ _TIGHT, USABLE = 0.85, 0.99  # shares of the device's memory
 _BULK = 16  # rows
 # Tokens times the bytes of the weights, that are too little work to be worth another program.
 _FREE_WORK, _FREE_WORK_ON_A_CARD = 2**32, 2**37
+# Attention over so many rows costs a turn little beside its weights.
+_SHORT_CONTEXT = 1024
+_SHORT_MASK = 2**15  # entries, of a few bytes each
 _KINDS = ("batch", "length", "cache")
 _IN_A_TOWER = (("batch", "images"), ("length", "patches"))
 
@@ -51,11 +56,18 @@ class Warmed:
     batches: tuple[int, ...]
     prompts: tuple[int, ...]
     final_length: int
+    context: int = 0  # the longest cache of a chat or a chunked prompt; 0 if there are none
 
     def joined(self, other: Warmed) -> Warmed:
         batches, prompts = {*self.batches, *other.batches}, {*self.prompts, *other.prompts}
         longest = max(self.final_length, other.final_length)
-        return Warmed(tuple(sorted(batches)), tuple(sorted(prompts)), longest)
+        context = max(self.context, other.context)
+        return Warmed(
+            tuple(sorted(batches)),
+            tuple(sorted(prompts)),
+            longest,
+            context and max(context, longest),
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,7 @@ class Ladders:
     reserved: int  # the rows to allocate at once for a cache that keeps all of them
     source: Rounding  # of a cross-attention cache, on which a prefill and its steps must agree
     free_tokens: int = 0  # if not 0, a large batch has finer lengths, down to so many tokens a rung
+    context: Rounding | None = None  # of a turn's lengths, other than that of its new tokens
 
 
 class Bucketing:
@@ -91,6 +104,18 @@ class Bucketing:
         self._ties = {places[atom]: tie for atom, tie in plan.ties.items()}
         self._segments = {places[atom]: total for atom, total in plan.segments.items()}
         self._ladders: dict[tuple[int, int, Warmed | None], Ladders] = {}
+        own = [group for group in plan.groups if not group.is_cross]
+        is_turn = any(group.past != 0 for group in own) and not self._has_sources
+        self.stage = "decode" if plan.is_decode else "turn" if is_turn else "prefill"
+        queries = {shape(node)[2] for node in Attention.find(plan.graph)}
+        self._is_query = [atom in queries for atom in plan.axes.atoms]
+        # When every window is full, the one length that still grows is that of the caller's mask.
+        slides = plan.is_decode and own and all(group.dropped != 0 for group in plan.groups)
+        self._masks = [
+            at
+            for at, atom in enumerate(plan.axes.atoms if slides and not self._has_sources else ())
+            if self._kinds[at] == "length" and not self._groups[at] and not _is_read(atom, plan)
+        ]
 
     def _find_followers(self) -> dict[int, tuple[int, Callable[[int], list[int]]]]:
         """The lengths that follow from another, as ``n + 3`` does from ``n``: which, and how."""
@@ -124,10 +149,13 @@ class Bucketing:
         A length that follows from another is sized for that one's bucket, and so adds no programs.
         """
         key = []
-        for size, kind, groups in zip(atoms, self._kinds, self._groups, strict=True):
-            if kind == "length":
-                slabs = [capacities[group] for group in groups] or sorted(capacities)[-1:]
-                size = min([ladders.length(size), *[rows for rows in slabs if rows >= size]])
+        for at, (size, kind) in enumerate(zip(atoms, self._kinds, strict=True)):
+            if at in self._masks:
+                size = _in_steps_of(8, max(_SHORT_MASK, 32 * max(capacities)), size)
+            elif kind == "length":
+                slabs = [capacities[group] for group in self._groups[at]] or sorted(capacities)[-1:]
+                ladder = ladders.length if self._is_query[at] else ladders.context or ladders.length
+                size = min([ladder(size), *[rows for rows in slabs if rows >= size]])
             key.append(ladders.batch(size) if kind == "batch" else size)
         if ladders.free_tokens:
             self._refine(key, atoms, ladders.free_tokens)
@@ -159,7 +187,7 @@ class Bucketing:
 
     def volume(self, sizes: Sequence[int]) -> int:
         """Of the atoms or of a key. The two together give the share of padding."""
-        derived = (self._followers, self._ties, self._segments)
+        derived = (self._followers, self._ties, self._segments, self._masks)
         own = [at for at in range(len(sizes)) if not any(at in each for each in derived)]
         if self._plan.is_tower:  # its other lengths are those of merged patches
             own = list({self._kinds[at]: at for at in reversed(own)}.values())
@@ -167,7 +195,8 @@ class Bucketing:
 
     def name(self, key: Sequence[int]) -> str:
         """Such as "decode: batch 4, length 128, cache 128"."""
-        own = [at for at in range(len(key)) if at not in self._ties and at not in self._segments]
+        unnamed = {*self._ties, *self._segments, *self._masks}
+        own = [at for at in range(len(key)) if at not in unnamed]
         sizes = dict.fromkeys((self._kinds[at], key[at]) for at in own)
         if self._plan.is_tower:
             parts = [
@@ -194,10 +223,51 @@ class Bucketing:
         if key not in self._ladders:
             if len(self._ladders) > 4096:
                 self._ladders.clear()
-            self._ladders[key] = _choose(
-                self.bytes, self._options, self._memory, self._plan.is_decode, *key
-            )
+            chosen = _choose(self.bytes, self._options, self._memory, self._plan.is_decode, *key)
+            if warmed and warmed.context and self.stage == "turn":
+                chosen = _for_turns(chosen, self._options, warmed)
+            self._ladders[key] = chosen
         return self._ladders[key]
+
+
+def _is_read(length: Size, plan: Plan) -> bool:
+    """Whether any tensor of floats has this length, other than a mask."""
+    likes = (like for node in plan.graph.nodes for like in specs(node))
+    return any(length in x.shape[:-1] and x.dtype.is_floating_point for x in likes)
+
+
+def _in_steps_of(factor: int, first: int, size: int) -> int:
+    return first if size <= first else _in_steps_of(factor, first * factor, size)
+
+
+def turn_ladders(options: Options, warmed: Warmed) -> tuple[Rounding, Rounding]:
+    """For a turn's new tokens, and for its context. Each pair is a program, so both are sparse."""
+    fine, coarse = prompt_ladder(options), length_ladder(options)
+
+    def new_tokens(size: int) -> int:
+        covering = [n for n in warmed.prompts if n >= size]
+        return min([*covering, coarse(_in_steps_of(2, 1, size))]) if covering else fine(size)
+
+    def context(size: int) -> int:
+        most = coarse(warmed.context + 1)
+        return (
+            min(coarse(_in_steps_of(4, _SHORT_CONTEXT, size)), most)
+            if size <= most
+            else coarse(size)
+        )
+
+    return new_tokens, context
+
+
+def _for_turns(ladders: Ladders, options: Options, warmed: Warmed) -> Ladders:
+    new_tokens, context = turn_ladders(options, warmed)
+    most = ladders.capacity(warmed.context + 1)
+
+    def capacity(rows: int) -> int:
+        is_reserved = rows == ladders.reserved or rows > most
+        return ladders.capacity(rows) if is_reserved else min(context(rows), most)
+
+    return replace(ladders, length=new_tokens, context=context, capacity=capacity)
 
 
 def _choose(
@@ -211,6 +281,8 @@ def _choose(
 ) -> Ladders:
     coarse_batches, coarse = batch_ladder(options), length_ladder(options)
     prompts = _as_warmed(prompt_ladder(options), coarse, warmed.prompts if warmed else ())
+    if warmed and warmed.context and has_default_lengths(options):
+        prompts, _ = turn_ladders(options, warmed)
     stated = options.max_length + 1 if options.max_length else 0
     if not cost.per_token and not cost.per_row:
         is_free = cost.dense and has_default_lengths(options) and not warmed

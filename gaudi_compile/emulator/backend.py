@@ -16,7 +16,8 @@ from gaudi_compile.compat.operators import (
 )
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.compat.trees import tree_leaves
-from gaudi_compile.emulator import counting, native, support, timing
+from gaudi_compile.emulator import bridge_config, counting, native, support, timing
+from gaudi_compile.ir import Spec
 from gaudi_compile.ir.graphs import copy_of
 
 _DEFAULTS: dict[str, Any] = {
@@ -85,6 +86,7 @@ class _Recipes:
         inputs = module.graph.find_nodes(op="placeholder")
         written = {node.args[0] for node in ops if _name(node).endswith("_")}
         self._written = [index for index, node in enumerate(inputs) if node in written]
+        self._results = [Spec.of(x) for x in _tensors_of(module.graph.output_node())]
         self._offsets: set[tuple[int, ...]] = set()  # those that it has been compiled for
         self._count, self._launch = 0, timing.launcher(copy_of(module.graph))
         for is_eager, (first, *_) in itertools.groupby(ops, eager.__contains__):
@@ -100,6 +102,8 @@ class _Recipes:
         def run(args: list[Any]) -> Any:
             self._check_states(args)
             self._compile_for(args)
+            if bridge_config.get_pt_compile_only_mode():
+                return list(map(_garbage, self._results))
             self._tally_left()
             native.library().set_in_recipe(True)  # which stops the host's clock
             self._launch()
@@ -130,6 +134,17 @@ class _Recipes:
     def _tally_left(self) -> None:
         for name in self.left:
             counting.tally(f"left_recipe:{name}")
+
+
+def _tensors_of(output: fx.Node) -> list[torch.Tensor]:
+    values = (
+        node.meta.get("val") for node in tree_leaves(output.args) if isinstance(node, fx.Node)
+    )
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _garbage(like: Spec) -> torch.Tensor:
+    return like.empty().fill_(math.nan if like.dtype.is_floating_point else 1)
 
 
 def compile_recipe(module: fx.GraphModule) -> None:

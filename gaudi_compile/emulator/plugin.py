@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from gaudi_compile.compat import devices
-from gaudi_compile.emulator import counting, hpu, machine, native
+from gaudi_compile.emulator import bridge_config, counting, hpu, machine, native
 
 
 class synDeviceType(enum.IntEnum):
@@ -67,6 +67,8 @@ def register() -> None:
         hpu_set_env=hpu_inference_set_env,
         hpu_initialize=hpu_initialize,
     )
+    _package("habana_frameworks.torch.internal")
+    _attach("habana_frameworks.torch.internal.bridge_config", bridge_config)
     _package("habana_frameworks.torch.utils")
     _package("habana_frameworks.torch.utils.internal", is_lazy=is_lazy)
     _package(

@@ -223,7 +223,7 @@ class DecodeLoop:
     def _accept(self, step: Step, batch: int) -> list[list[int]]:
         """Gives the columns of the step's status."""
         tokens, unfinished, is_faulty, _ = map(list, zip(*step.read()[:batch], strict=True))
-        if any(is_faulty):
+        if any(is_faulty) and not requests.is_rehearsal.get():
             raise RuntimeError(NAN_ERROR)
         self._keep(step.scores, step.logits)
         if self._streamer is not None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -178,6 +179,18 @@ def _generate_frame() -> FrameType | None:
         if frame.f_code.co_name == "generate" and frame.f_globals.get("__name__") == _LIBRARY:
             return frame
     return None
+
+
+def is_in_prefill() -> bool:
+    """If the name has moved, warm-up only builds more programs than it needs."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name == "_prefill" for frame in frames)
+
+
+def cache_of(result: Mapping[str, object]) -> dict[str, object]:
+    """The argument with which ``generate`` goes on from its own result."""
+    name = next(name for name in CACHE_NAMES if name in result)
+    return {name: result[name]}
 
 
 def _running() -> _Served | None:

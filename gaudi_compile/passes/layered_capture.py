@@ -182,7 +182,7 @@ class _Layers:
         def argument(item: fx.node.Argument) -> fx.node.Argument:
             if isinstance(item, fx.Node):
                 return copies[item]
-            return size(item) if is_symbolic(item) else item
+            return size(item) if isinstance(item, sympy.Basic) else item
 
         def like(old: Spec) -> Spec:
             return replace(old, shape=tuple(map(size, old.shape)))

@@ -59,6 +59,7 @@ class Report:
         self._loop_steps = {"steps": 0, "checked_steps": 0}
         self._stock_loop: dict[str, None] = {}
         self._glue: dict[str, str] = {}
+        self._cache: list[dict[str, str]] = []
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that JSON can hold; docs/usage.md lists the keys."""
@@ -73,6 +74,11 @@ class Report:
             "hpu_graphs": dict(self._hpu_graphs),
             "decode_loop": {**self._loop_steps, "stock_loop": list(self._stock_loop)},
             "glue": dict(self._glue),
+            "cache": {
+                "hits": sum(entry["outcome"] == "hit" for entry in self._cache),
+                "misses": sum(entry["outcome"] == "miss" for entry in self._cache),
+                "entries": list(map(dict, self._cache)),
+            },
             "failed_self_checks": dict(self._failed_checks),
             "warnings": list(self._warnings),
         }
@@ -138,6 +144,13 @@ def stock_loop_ran(reason: str) -> None:
 def glue_ran(module: str, reason: str) -> None:
     for report in _open:
         report._glue[module] = reason
+
+
+def cache_used(kind: str, name: str, outcome: str, reason: str = "") -> None:
+    entry = {"kind": kind, "name": name, "outcome": outcome, "reason": reason}
+    for report in _open:
+        if outcome != "not stored" or entry not in report._cache:
+            report._cache.append(entry)
 
 
 def self_check_failed(kernel: str, fault: str) -> None:

@@ -37,8 +37,19 @@ def render(report: dict[str, Any]) -> str:
     lines += [f"stock decode loop: {reason}" for reason in loop.get("stock_loop", ())]
     glue = report.get("glue", {}).items()
     lines += [f"between its parts' programs, {name} ran as Python: {why}" for name, why in glue]
+    lines += _cache(report.get("cache", {}))
     lines += [f"warning: {message}" for message in report["warnings"]]
     return "\n".join(lines)
+
+
+def _cache(cache: dict[str, Any]) -> list[str]:
+    if not cache.get("entries"):
+        return []
+    others = Counter(
+        (x["outcome"], x["kind"], x["reason"]) for x in cache["entries"] if x["reason"]
+    )
+    lines = [f"  {outcome}, {_count(n, kind)}: {why}" for (outcome, kind, why), n in others.items()]
+    return [f"cache_dir: {cache['hits']} hit, {cache['misses']} missed", *lines]
 
 
 def _refusals(refusals: list[dict[str, str]], verb: str) -> list[str]:

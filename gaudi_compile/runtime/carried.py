@@ -231,7 +231,7 @@ class _Inputs:
             if path in motions or (is_given and not all(type(n) is int for n in seen.sizes)):
                 inputs.append((name, path))
                 traced |= sizes
-                moving.update(sizes if path in motions else ())
+                moving.update(list(sizes)[seen.is_tensor :] if path in motions else ())  # no batch
         try:
             guards = frame.guards.on(list(traced), moving)
         except LookupError as guard:

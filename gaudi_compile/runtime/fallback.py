@@ -72,9 +72,7 @@ class Fallbacks:
         return (self._compile_piece if piece.runner is Runner.OURS else self._stock)(piece.module)
 
     def _safe(self, module: fx.GraphModule) -> fx.GraphModule:
-        """``module``, with the target's ways round the ops that go wrong on its device."""
-        safe = {str(op).split(".")[1]: function for op, function in self.target.safe_ops.items()}
-        return dynamo_nodes.with_calls_replaced(module, safe, self.target.device)
+        return with_safe_ops(module, self.target)
 
     def _stock(self, module: fx.GraphModule) -> Call:
         compiler, module = self.target.capabilities.stock_compiler, self._safe(module)
@@ -99,6 +97,12 @@ class Fallbacks:
             _warn_failed(compiler, fault)
         module = self._safe(self.module)
         return self._guarded(module, compiled) if compiled else module
+
+
+def with_safe_ops(module: fx.GraphModule, target: Target) -> fx.GraphModule:
+    """``module``, with the target's ways round the ops that go wrong on its device."""
+    safe = {str(op).split(".")[1]: function for op, function in target.safe_ops.items()}
+    return dynamo_nodes.with_calls_replaced(module, safe, target.device)
 
 
 def _unless_aliased(module: fx.GraphModule, compiled: Call) -> Call:

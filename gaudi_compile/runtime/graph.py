@@ -8,6 +8,7 @@ import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from torch import fx
 
 from gaudi_compile.compat import autocast, dynamo_nodes, frames, tracing
 from gaudi_compile.compat.tensors import storage_id
-from gaudi_compile.compat.traced_frame import traced_frame
+from gaudi_compile.compat.traced_frame import TracedFrame, traced_frame
+from gaudi_compile.compiler.disk import entries
 from gaudi_compile.compiler.plans import capture, make_plan
 from gaudi_compile.distributed import dtensor, peers
 from gaudi_compile.errors import ConfigError, GaudiCompileError, Unsupported
 from gaudi_compile.ir import facts
 from gaudi_compile.ir.graphs import inputs, new_values
-from gaudi_compile.ir.plan import Captured
+from gaudi_compile.ir.plan import Captured, Plan
 from gaudi_compile.options import Options
 from gaudi_compile.passes.capture import odd_input, origin_of
 from gaudi_compile.passes.entrywise_vmap import without_entrywise_vmaps
@@ -51,7 +53,7 @@ _NOT_THE_USERS = (
 _piece_numbers = itertools.count()
 
 
-class _Version:
+class Version:
     """The graph for one set of values of its Python floats, with its plans."""
 
     def __init__(self, captured: Captured) -> None:
@@ -62,6 +64,13 @@ class _Version:
         count = captured.calling.argument_count
         self._unwritten = [index for index in given if index not in self.writes and index < count]
         self.has_static_cache = any(itertools.starmap(is_cache, new_values(captured.graph).items()))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"digest": self.digest, **vars(self), "plans": [], "can_be_padded": True}
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return entries.digest_of(self.captured)
 
     def symbol_values(self, args: Sequence[Any]) -> list[int]:
         sources = self.captured.calling.symbols.values()
@@ -83,12 +92,41 @@ def _first_line(module: fx.GraphModule) -> str:
     return next((line for line in found if not line.startswith(_NOT_THE_USERS)), "")
 
 
+@dataclass(frozen=True)
+class Traced:
+    """What is known of a graph of Dynamo's only while it is being handed over."""
+
+    source: str  # a line of the user's code
+    graph_break: str | None
+    devices: Collection[torch.device]
+    floats: Sequence[int]  # the inputs that stand for Python floats
+    wants_static_sizes: bool
+    inputs: retraces.Inputs
+    frame: TracedFrame | None
+
+    @classmethod
+    def of(cls, module: fx.GraphModule, is_piece: bool) -> Traced:
+        return cls(
+            "" if is_piece else _first_line(module),
+            tracing.graph_break(module),
+            tracing.devices(module),
+            tracing.float_inputs(module),
+            not is_piece and tracing.wants_static_sizes(),
+            retraces.Inputs.of(module),
+            None if is_piece else traced_frame(module),
+        )
+
+
 class CompiledGraph:
     """All work waits for the first call, where Dynamo's trace is over and errors reach the user.
 
     Only a graph that is plainly the stock compiler's is handed to it at once, with Dynamo's
     ``example_inputs``. A piece of a graph that was cut is given the whole one's ``notes``.
     """
+
+    _tools: Sequence[Callable[[], Tool]]
+    _find_target: Callable[[Collection[torch.device], Options], Target]
+    _not_ours: str | None
 
     def __init__(
         self,
@@ -100,26 +138,14 @@ class CompiledGraph:
         tools: Sequence[Callable[[], Tool]] = (),
         find_target: Callable[[Collection[torch.device], Options], Target] = target_for,
     ) -> None:
-        self.module, self.options, self._is_piece = module, options, notes is not None
-        self._tools, self._find_target = tools, find_target
-        self._number = next(_piece_numbers)
-        if notes is None:
+        is_piece = notes is not None
+        if not is_piece:
             tracing.note_inputs(module)
-            report = GraphReport(graph_break=tracing.graph_break(module))
-            notes = GraphNotes(report, options.strict, _first_line(module))
-            events.graph_captured(report)
-        self.notes, self.report = notes, notes.report
-        self._retraced = retraces.earlier_sizes(module, options, notes)
-        self._wants_static_sizes = not self._is_piece and tracing.wants_static_sizes()
-        self._frame = None if self._is_piece else traced_frame(module)
-        self._floats = tracing.float_inputs(module)
-        self._versions: dict[tuple[str, ...], _Version] = {}
-        self._left_alone: fallback.Call | None = None
-        self._shards: dtensor.Shards | None = None
-        self._peers = peers.Alone()
-        self._raw_fp8: list[int] | None = None
-        self._not_ours = None if self._is_piece else self._why_not_ours()
-        self._may_be_shared = peers.are_running() and not self._not_ours and not self._is_piece
+        place = (tracing.traced_function(module), tracing.modules_of_frame())
+        self._start(Traced.of(module, is_piece), options, place, notes)
+        self.module, self._tools, self._find_target = module, tools, find_target
+        self._not_ours = None if is_piece else self._why_not_ours()
+        self._may_be_shared = peers.are_running() and not self._not_ours and not is_piece
         if not self._not_ours:
             self.module = dynamo_nodes.without_training_marks(module)
             self.module = without_entrywise_vmaps(self.module)
@@ -127,6 +153,38 @@ class CompiledGraph:
         elif example_inputs is not None and not options.strict:
             with suppress(GaudiCompileError):  # for an unknown device, which the first call names
                 self._fallbacks.hand_over(example_inputs)
+
+    def _start(
+        self,
+        traced: Traced,
+        options: Options,
+        place: retraces.Place,
+        notes: GraphNotes | None = None,
+    ) -> None:
+        """All that needs no graph of Dynamo's."""
+        self.traced, self.options, self._is_piece = traced, options, notes is not None
+        self._tools, self._find_target = (), target_for
+        self._number = next(_piece_numbers)
+        if notes is None:
+            report = GraphReport(graph_break=traced.graph_break)
+            notes = GraphNotes(report, options.strict, traced.source)
+            events.graph_captured(report)
+        self.notes, self.report = notes, notes.report
+        self._retraced = retraces.earlier_sizes(traced.inputs, place, options, notes)
+        self.versions: dict[tuple[str, ...], Version] = {}
+        # It is told once that a plan has run or, with the reason, that the trace cannot be stored.
+        self.once_settled: Callable[[CompiledGraph, str], None] | None = None
+        self._left_alone: fallback.Call | None = None
+        self._shards: dtensor.Shards | None = None
+        self._peers = peers.Alone()
+        self._raw_fp8: list[int] | None = None
+        self._not_ours, self._may_be_shared = None, False
+
+    def _settle(self, fault: str) -> None:
+        tell, self.once_settled = self.once_settled, None
+        if tell:
+            with tracing.compiling():
+                tell(self, fault)
 
     def _why_not_ours(self) -> str | None:
         if tracing.needs_gradients(self.module):
@@ -145,7 +203,7 @@ class CompiledGraph:
 
     @functools.cached_property
     def target(self) -> Target:
-        return self._find_target(tracing.devices(self.module), self.options)
+        return self._find_target(self.traced.devices, self.options)
 
     def __call__(self, *args: object) -> Sequence[object]:
         if arrive := requests.on_arrival.get():
@@ -184,26 +242,29 @@ class CompiledGraph:
             self._left_alone = self._fallbacks.for_reason(reason, may_cut=False)
         if self._peers and self.options.verify:
             raise ConfigError("verify reruns parts of a graph, so it needs a single rank")
+        if self._peers or self._shards or self._left_alone:
+            self._settle("its graph is shared between ranks")
         self._may_be_shared = False
 
     def _fall_back(self, reason: Unsupported) -> fallback.Call:
+        self._settle(f"its graph is not compiled whole: {reason}")
         run = self._fallbacks.for_reason(reason, may_cut=not self._not_ours)
-        if reason.is_lasting and not any(version.plans for version in self._versions.values()):
+        if reason.is_lasting and not any(version.plans for version in self.versions.values()):
             self._left_alone = run
         return run
 
     def _float_values(self, args: Sequence[Any]) -> tuple[str, ...]:
-        return tuple([repr(args[index].item()) for index in self._floats])
+        return tuple([repr(args[index].item()) for index in self.traced.floats])
 
     def _existing_runner(self, args: Sequence[object]) -> PlanRunner | None:
-        if not (version := self._versions.get(self._float_values(args))):
+        if not (version := self.versions.get(self._float_values(args))):
             return None
         values = version.symbol_values(args)
         return next((runner for runner, _ in version.plans if runner.holds_for(values)), None)
 
     def _run_compiled(self, args: Sequence[object]) -> Sequence[object]:
         floats = self._float_values(args)
-        version = self._versions.get(floats) or self._capture(floats, args)
+        version = self.versions.get(floats) or self._capture(floats, args)
         if version.writes and version.writes_to_an_alias(args):
             reason = "it writes to a tensor that shares its storage with another"
             raise Unsupported(reason, version.captured.write_steps, is_lasting=False)
@@ -216,7 +277,7 @@ class CompiledGraph:
                 return call(args, values)
         return call(args, values)
 
-    def _capture(self, floats: tuple[str, ...], args: Sequence[object]) -> _Version:
+    def _capture(self, floats: tuple[str, ...], args: Sequence[object]) -> Version:
         _ = self.target  # an unknown device is an error, whatever else is wrong
         if self.report.graph_break:
             events.warn_once(
@@ -225,26 +286,26 @@ class CompiledGraph:
             )
         if self._not_ours:
             raise Unsupported(self._not_ours)
-        if len(self._versions) == MOST_PLANS:
+        if len(self.versions) == MOST_PLANS:
             reason = f"a Python float in it has had more than {MOST_PLANS} values"
             raise Unsupported(reason, tracing.float_readers(self.module))
         with tracing.compiling():
-            if floats not in self._versions:  # or another thread was first
-                literals = {i: float(text) for i, text in zip(self._floats, floats, strict=True)}
-                version = _Version(capture(self.module, args, literals))
-                self._report_retraces(version)
-                self._versions[floats] = version
-        return self._versions[floats]
+            if floats not in self.versions:  # or another thread was first
+                literals = {
+                    i: float(text) for i, text in zip(self.traced.floats, floats, strict=True)
+                }
+                self.versions[floats] = Version(capture(self.module, args, literals))
+        return self.versions[floats]
 
-    def _report_retraces(self, version: _Version) -> None:
+    def _report_retraces(self, version: Version) -> None:
         for name, earlier in self._retraced:
             earlier.not_bucketed()
             self._per_size(version, f"Dynamo traces the code again for each size of {name}")
 
-    def _per_size(self, version: _Version, reason: str) -> None:
+    def _per_size(self, version: Version, reason: str) -> None:
         self.notes.not_bucketed()
         # In the first two cases the caller has asked for it, so it is no error.
-        if self._wants_static_sizes:
+        if self.traced.wants_static_sizes:
             events.warn_once(f"{_PER_SIZE}, as dynamic=False asks: {reason}")
         elif version.has_static_cache:
             events.warn_once(f"{_PER_SIZE} of its preallocated cache; reuse a cache of one size")
@@ -252,8 +313,10 @@ class CompiledGraph:
             self.notes.refuse(Refusal("padding", "", reason), _PER_SIZE)
 
     def _run_new_plan(
-        self, version: _Version, args: Sequence[object], values: list[int]
+        self, version: Version, args: Sequence[object], values: list[int]
     ) -> Sequence[object]:
+        if not version.plans:
+            self._report_retraces(version)
         if len(version.plans) >= (MOST_PLANS if version.can_be_padded else MOST_EXACT_PLANS):
             raise Unsupported(f"it already has plans for {len(version.plans)} other sets of sizes")
         exact_sizes = not version.can_be_padded
@@ -262,7 +325,7 @@ class CompiledGraph:
             reason = "an input that it writes rows to, or a convolution's kernel, changes size"
             self._per_size(version, reason)
         with tracing.compiling(), torch.no_grad(), autocast.off():
-            runner, call = self._plan(version.captured, args, values, exact_sizes)
+            runner, call = self._plan(version, args, values, exact_sizes)
         self.notes.rewritten(self._number, runner.plan.findings)
         will_vary = runner.plan.sides_will_vary
         if will_vary or (will_vary is not None and version.plans):
@@ -280,10 +343,11 @@ class CompiledGraph:
             return self._run_new_plan(version, args, values)
         self.notes.built()
         version.plans.append((runner, call))
+        self._settle("")
         return results
 
     def _plan(
-        self, captured: Captured, args: Sequence[object], values: list[int], exact_sizes: bool
+        self, version: Version, args: Sequence[object], values: list[int], exact_sizes: bool
     ) -> tuple[PlanRunner, PlanCall]:
         tools = [make() for make in self._tools]
 
@@ -295,12 +359,20 @@ class CompiledGraph:
         found = GraphReport(bucketed=not exact_sizes, graph_break=ends_early)
         capabilities = self.target.capabilities
         is_tower = requests.current(self.target).is_for_tower
-        plan = make_plan(
-            captured, args, values, self.options, capabilities, found, after_pass, is_tower
-        )
+        given = (args, values, self.options, capabilities)
+
+        def make() -> Plan:
+            return make_plan(version.captured, *given, found, after_pass, is_tower)
+
+        if folder := None if tools else entries.folder_of(self.options):
+            more = (exact_sizes, ends_early, is_tower)
+            plan, stored = entries.plan_for(folder, version.digest, *given, more, make)
+        else:
+            plan, stored = make(), None
         setting = Setting(
-            self.options, self.target, self.notes, self._number, self._peers, tools, self._frame
-        )
+            self.options, self.target, self.notes, self._number, self._peers, tools,
+            self.traced.frame, stored,
+        )  # fmt: skip
         runner = PlanRunner(plan, setting)
         call: PlanCall = runner
         for tool in tools:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdRef
 
 from gaudi_compile.caches import CACHES
@@ -20,33 +21,44 @@ from gaudi_compile.ir.symbols import is_whole_size, to_size
 from gaudi_compile.report.notes import GraphNotes
 
 Shapes = list[tuple[int | None, ...]]
+# The number of the function that was traced, and the modules among its arguments.
+Place = tuple[int | None, Sequence[Module]]
 
 # The graphs of one function, one model and one list of inputs.
 _traced: dict[Hashable, list[tuple[Shapes, weakref.ref[GraphNotes]]]] = CACHES.add("traces", {})
 _PARTS_OF_A_MODEL = ("._parameters[", "._buffers[")
 
 
-def earlier_sizes(
-    module: fx.GraphModule, options: Hashable, notes: GraphNotes
-) -> list[tuple[str, GraphNotes]]:
-    """The name of each input that an earlier graph fixed at another size, and that graph's notes.
+@dataclass(frozen=True)
+class Inputs:
+    names: Sequence[str]
+    shapes: Shapes
+    kinds: Hashable  # equal for graphs that differ at most in the sizes of what is no weight
 
-    Call it while Dynamo is handing over the graph.
-    """
-    function = tracing.traced_function(module)
+    @classmethod
+    def of(cls, module: fx.GraphModule) -> Inputs:
+        names, shapes, kinds = [], [], []
+        for node in module.graph.find_nodes(op="placeholder"):
+            for x in dynamo_nodes.tensors(node):
+                name, sizes = tracing.input_name(node), tuple(map(_fixed, x.shape))
+                is_part = any(part in name for part in _PARTS_OF_A_MODEL)
+                kinds.append(
+                    (name, x.dtype, sizes if is_part or isinstance(x, Parameter) else x.ndim)
+                )
+                names.append(name)
+                shapes.append(sizes)
+        return cls(names, shapes, tuple(kinds))
+
+
+def earlier_sizes(
+    inputs: Inputs, place: Place, options: Hashable, notes: GraphNotes
+) -> list[tuple[str, GraphNotes]]:
+    """Each input that an earlier graph fixed at another size, by name, and that graph's notes."""
+    (function, modules), names, shapes = place, inputs.names, inputs.shapes
     if function is None:
         return []
-    names, shapes, alike = [], [], []
-    for node in module.graph.find_nodes(op="placeholder"):
-        for x in dynamo_nodes.tensors(node):
-            name, sizes = tracing.input_name(node), tuple(map(_fixed, x.shape))
-            # Weights of other shapes make another model, and not another size.
-            is_weight = isinstance(x, Parameter) or any(part in name for part in _PARTS_OF_A_MODEL)
-            alike.append((name, x.dtype, sizes if is_weight else x.ndim))
-            names.append(name)
-            shapes.append(sizes)
-    models = tuple(map(WeakIdRef, tracing.modules_of_frame()))
-    earlier = _traced.setdefault((function, models, options, tuple(alike)), [])
+    models = tuple(map(WeakIdRef, modules))
+    earlier = _traced.setdefault((function, models, options, inputs.kinds), [])
     found = [
         (name, their_notes)
         for theirs, reference in earlier

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,11 +17,12 @@ from torch import Tensor, fx
 from gaudi_compile.compat import tracing
 from gaudi_compile.compat.traced_frame import TracedFrame
 from gaudi_compile.compiler.bucketing import Bucketing, Ladders
+from gaudi_compile.compiler.disk.entries import StoredPlan
 from gaudi_compile.compiler.kernel_use import report_kernels
 from gaudi_compile.compiler.program import Program, forget_programs, program_for
 from gaudi_compile.distributed.peers import Alone
 from gaudi_compile.errors import StockStep, Unsupported
-from gaudi_compile.ir import Size
+from gaudi_compile.ir import Size, outputs, spec
 from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.evaluate import evaluate
 from gaudi_compile.ir.nodes import refusal, sizes_in
@@ -34,10 +36,11 @@ from gaudi_compile.passes.stages import Specialising
 from gaudi_compile.quant.bindings import QuantBindings
 from gaudi_compile.report import events
 from gaudi_compile.report.notes import GraphNotes
-from gaudi_compile.runtime import memory, parts, requests, results, states
+from gaudi_compile.runtime import memory, parts, rehearsal, requests, results, states
 from gaudi_compile.runtime.batch_parts import BatchParts
 from gaudi_compile.runtime.extents import visible_columns
 from gaudi_compile.runtime.owners import Owner, owner_of
+from gaudi_compile.runtime.rehearsal import Rehearsal
 from gaudi_compile.runtime.signature import Shapes, Signature
 from gaudi_compile.runtime.slabs import Lengths, OpenSlabs, holding
 from gaudi_compile.runtime.tool import Tool
@@ -60,6 +63,7 @@ class Setting:
     peers: Alone = Alone()  # noqa: RUF009  (it has no state)
     tools: Sequence[Tool] = ()
     frame: TracedFrame | None = None
+    stored: StoredPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Bucket:
     shapes: Shapes
     access: Sequence[Access]
     after_first_run: list[Callable[[], None]]
+    is_one_program: bool = True
 
 
 @dataclass
@@ -129,6 +134,7 @@ class PlanRunner:
         self._known = Formulas(symbols, self._sizes_known_before())
         self._buckets: dict[tuple[object, ...], Bucket] = {}
         self._models: set[int] = set()
+        self._can_be_padded = False  # as far as is known
         self._hand_out = [
             functools.partial(states.hand_out, self.launcher, x) for x in (False, True)
         ]
@@ -223,7 +229,7 @@ class PlanRunner:
         return SizeValues(zip(self.plan.axes.atoms, call.atoms, strict=True))
 
     def true_and_padded(self, call: Call, size: Size) -> tuple[int, int]:
-        buckets = SizeValues(zip(self.plan.axes.atoms, call.key, strict=True))
+        buckets = self._sizes(call)
         return self._true(call)[size], math.prod(buckets[f] for f in self.plan.axes.factors(size))
 
     def prepare(self, args: Sequence[object], symbol_values: Sequence[int]) -> Call:
@@ -282,6 +288,8 @@ class PlanRunner:
         # A fragment cannot tell whether the other fragments' caches will fit beside its own.
         final_length = 0 if self.plan.findings.graph_break else request.final_length
         ladders = self._bucketing.ladders(batch, final_length, warmed)
+        if under_way := rehearsal.current.get():
+            under_way.ladders[id(ladders), self._bucketing.stage] = ladders
         if request.beams > 1:
             ladders = self._bucketing.for_beams(ladders, request.beams)
         if is_part:
@@ -339,14 +347,59 @@ class PlanRunner:
 
     def _bucket(self, call: Call, joint: Joint | None = None) -> Bucket:
         key = (*call.key, self._quant.known_number, joint)
+        if under_way := rehearsal.current.get():
+            return self._rehearsed(under_way, key, call, joint)
         return self._buckets.get(key) or self._new_bucket(key, call, joint)
+
+    def _rehearsed(
+        self, under_way: Rehearsal, key: tuple[object, ...], call: Call, joint: Joint | None
+    ) -> Bucket:
+        plan, bucket = self.plan, self._buckets.get(key)
+        if plan.is_tower or plan.findings.graph_break or not plan.findings.bucketed:
+            under_way.has_met_fragments |= not plan.is_tower
+            bucket = bucket or self._new_bucket(key, call, joint)
+            seen = (self, key, tuple(call.atoms))
+            return (
+                replace(bucket, run=under_way.remembered(seen, bucket.run))
+                if plan.is_tower
+                else bucket
+            )
+        is_missing, first = bucket is None and under_way.is_wanted(), None
+        if is_missing and under_way.builds:
+            bucket = self._new_bucket(key, call, joint)
+            first = bucket.run
+        elif is_missing:
+            under_way.missing[self, key] = self._target.seconds_to_compile(plan)
+        bucket = bucket or self._unbuilt(call, joint)
+        made = zip(outputs(plan.graph), bucket.shapes.output_factors, strict=True)
+        likes = [] if joint else [spec(x).like(map(math.prod, factors)) for x, factors in made]
+        # An op between programs, or another rank, would wait for results that never come.
+        is_safe = bucket.is_one_program and not self.setting.peers
+        around = self._target.driver().compiling_only if is_safe else contextlib.nullcontext
+        return replace(bucket, run=rehearsal.blank(likes, first, around))
+
+    def _unbuilt(self, call: Call, joint: Joint | None) -> Bucket:
+        """The plan is padded once, since what cannot be padded must be known at its first call."""
+        if not self._buckets and not self._can_be_padded:
+            with tracing.compiling():
+                try:
+                    self._specialise(call, self._name(call), None)
+                except Unsupported as reason:
+                    self.setting.peers.cannot_pad(reason)
+                    raise
+            self._can_be_padded = True
+        access = self.signature.joined_access(joint) if joint else self.signature.access
+        shapes = self.signature.shapes(self._sizes(call))
+        return Bucket(self._name(call), lambda *_: [], lambda *_: [], shapes, access, [])
+
+    def _name(self, call: Call) -> str:
+        return call.request.sized.name if call.request.sized else self._bucketing.name(call.key)
 
     def _new_bucket(self, key: tuple[object, ...], call: Call, joint: Joint | None) -> Bucket:
         with tracing.compiling():
             if key in self._buckets:  # another thread was first
                 return self._buckets[key]
-            sized, peers = call.request.sized, self.setting.peers
-            name = sized.name if sized else self._bucketing.name(call.key)
+            name, peers = self._name(call), self.setting.peers
             if call.owner and call.owner.is_warm:
                 events.warn_once(
                     f"warm-up did not cover this call, so it waits for a compile ({name})"
@@ -369,10 +422,17 @@ class PlanRunner:
             self._buckets[key] = bucket
             return bucket
 
+    def _sizes(self, call: Call) -> SizeValues:
+        return SizeValues(zip(self.plan.axes.atoms, call.key, strict=True))
+
+    def _specialise(self, call: Call, name: str, joint: Joint | None) -> Specialising:
+        device, stored = self._target.device, self.setting.stored
+        stage = Specialising(self.plan, self._sizes(call), device, self._quant.known, joint)
+        return stored.specialised(stage, name) if stored else pipeline.run(stage)
+
     def _build(self, call: Call, name: str, joint: Joint | None) -> Bucket:
         plan, target, notes = self.plan, self._target, self.setting.notes
-        sizes = SizeValues(zip(plan.axes.atoms, call.key, strict=True))
-        static = pipeline.run(Specialising(plan, sizes, target.device, self._quant.known, joint))
+        sizes, static = self._sizes(call), self._specialise(call, name, joint)
         memory.check_program(static.padded.graph, call.tensors, target, name)
         for op in static.padded.unpadded:
             notes.not_bucketed()
@@ -389,7 +449,8 @@ class PlanRunner:
             tool.program_built(plan, target, name, static.padded.graph)
         true_sizes = evaluator(plan.symbols, static.padded.values)
         again = [report] if target.capabilities.compiles_at_first_call else []
-        return Bucket(name, run, true_sizes, self.signature.shapes(sizes), access, [*again])
+        shapes, is_one = self.signature.shapes(sizes), not static.padded.unpadded
+        return Bucket(name, run, true_sizes, shapes, access, [*again], is_one)
 
     def _compile(
         self, programs: list[tuple[fx.Graph, Program]], graph: fx.Graph, access: Sequence[Access]

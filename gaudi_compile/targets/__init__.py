@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import torch
 
+from gaudi_compile.compat import compiler_probe, frames
 from gaudi_compile.errors import GaudiCompileError
 from gaudi_compile.options import Options
 from gaudi_compile.quant.tensor import CHIP_OF
@@ -20,7 +21,7 @@ from gaudi_compile.targets.base import (
     Target,
     attempt,
 )
-from gaudi_compile.targets.hpu import chip, naming_hooks
+from gaudi_compile.targets.hpu import chip, naming_hooks, recipes
 from gaudi_compile.targets.hpu.target import hpu_target
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Target",
     "attempt",
     "install_hooks",
+    "keep_recipes",
     "target_for",
 ]
 
@@ -52,5 +54,15 @@ def target_for(devices: Collection[torch.device], options: Options) -> Target:
     return hpu_target(cards[0], options)
 
 
+def keep_recipes(options: Options) -> None:
+    recipes.keep_in(options)
+
+
 def install_hooks() -> None:
+    frames.BEFORE_TRACE.append(_expect_the_cpu)
     naming_hooks.install()
+
+
+def _expect_the_cpu() -> None:
+    if not chip.is_installed():
+        compiler_probe.start()

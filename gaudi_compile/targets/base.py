@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from gaudi_compile.errors import GaudiCompileError
+from gaudi_compile.ir.plan import Plan
 from gaudi_compile.options import Options
 from gaudi_compile.passes import pipeline
 from gaudi_compile.passes.lower import Lowerings
@@ -125,6 +126,9 @@ class Target(Protocol):
 
     def prefers_layers(self, is_decode: bool) -> bool:
         """Whether to compile layer by layer, rather than the whole step as one."""
+
+    def seconds_to_compile(self, plan: Plan) -> float:
+        """Roughly, for one bucket on the machine of docs/performance.md, with empty caches."""
 
     def lower(self, region: Region) -> fx.GraphModule:
         """The region in terms of the device's own ops."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -20,6 +21,10 @@ class Driver:
     def repeated(self, run: SizedRun) -> SizedRun:
         """For a run that returns nothing, and will be given the same tensors each time."""
         return run
+
+    def compiling_only(self) -> AbstractContextManager[None]:
+        """In the block a program may be built and not run, so that its results are garbage."""
+        return nullcontext()
 
     def draw(self, noise: Tensor) -> Callable[[], None]:
         """These are the very draws of ``torch.multinomial``, so a seed gives the stock tokens.

@@ -1,4 +1,6 @@
 import gc
+import random
+import re
 import warnings
 
 import pytest
@@ -7,10 +9,20 @@ import torch
 import gaudi_compile
 from gaudi_compile.compiler import program
 from gaudi_compile.options import Options
-from gaudi_compile.tools.warmup import requests_for
+from gaudi_compile.targets.hpu.chip import is_lazy
+from gaudi_compile.tools.warmup.requests import walks
 
 import zoo
-from helpers import assert_same_generation, batch, compiled, generate, opt_in
+from helpers import (
+    assert_same_generation,
+    batch,
+    compiled,
+    generate,
+    one_layer,
+    opt_in,
+    sample,
+    watching,
+)
 
 
 def test_warm_up_covers_its_buckets_has_no_side_effects_and_names_a_miss(capsys):
@@ -18,7 +30,9 @@ def test_warm_up_covers_its_buckets_has_no_side_effects_and_names_a_miss(capsys)
     stock_copy = zoo.tiny("llama", num_hidden_layers=1)
     stock.compile(backend="gaudi", options={"bucket_size": 8})
     state = torch.get_rng_state()
-    gaudi_compile.warmup(stock, batch_sizes=[1, 3], prompt_lengths=[5], max_new_tokens=6)
+    gaudi_compile.warmup(
+        stock, batch_sizes=[1, 3], prompt_lengths=[5], max_new_tokens=6, chats=False
+    )
     assert torch.equal(torch.get_rng_state(), state)
     assert "batch sizes [1, 3], prompts in the buckets [8]" in capsys.readouterr().err
 
@@ -35,6 +49,75 @@ def test_warm_up_covers_its_buckets_has_no_side_effects_and_names_a_miss(capsys)
     assert len(caught) == 1
 
 
+def chat(model, stock, rows, turns, longest, most_new, **settings):
+    """Turns of random lengths, which start afresh when the context is full."""
+    rng, ids, cache = random.Random(0), None, None
+    for turn in range(turns):
+        new = rng.choice([1, 2, rng.randint(1, longest // 4), rng.randint(1, longest)])
+        steps = rng.randint(1, most_new)
+        if ids is None or ids.shape[1] + new + steps > longest + most_new or settings:
+            ids, cache = torch.ones(rows, 0, dtype=torch.int64, device=stock.device), None
+            is_padded = new > 1 and rng.random() < 0.5
+        ids = torch.cat([ids, torch.randint(3, 200, (rows, new)).to(ids.device)], 1)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs["attention_mask"][0, 0] = not is_padded
+        made = generate(model, inputs, steps, past_key_values=cache, **settings)
+        if turn % 20 == 0 and not settings.get("do_sample"):
+            assert_same_generation(made, generate(stock, inputs, steps, **settings))
+        ids, cache = made.sequences, made.past_key_values
+
+
+CHATS = {
+    "llama": ("llama", 1, {}, {}),
+    "explicit buckets": ("llama", 2, {"bucket_size": 16}, {}),
+    "a window": ("mistral", 2, {}, {}),
+    "a window and none": ("gemma2", 1, {"bucket_size": 32}, {}),
+    "chunks": ("llama", 1, {}, {"prefill_chunk_size": 24}),
+    "sampled": ("gpt2", 1, {}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}),
+}
+
+
+@pytest.mark.parametrize("case", sample(CHATS, emulator=["llama"]))
+def test_after_warm_up_200_chat_turns_compile_nothing(case, device, capsys):
+    family, rows, options, settings = CHATS[case]
+    layers = 2 if family == "gemma2" else 1
+    stock = zoo.tiny(family, num_hidden_layers=layers, max_position_embeddings=512).to(device)
+    model = compiled(stock, **options)
+    with gaudi_compile.record() as report:
+        gaudi_compile.warmup(model, [rows], [64], 6, **settings)
+    built = report.to_dict()["programs"]
+    planned = re.search(r"up to (\d+) programs to build, in about 0:", capsys.readouterr().err)
+    assert built <= int(planned[1]) <= 1.5 * built
+    with gaudi_compile.record() as report:
+        chat(model, stock, rows, 200, 64, 6, **settings)
+    assert (report.to_dict()["graphs"], report.to_dict()["programs"]) == ([], 0)
+
+
+def test_warm_up_runs_no_program_twice_and_takes_no_step_that_it_can_skip(device, monkeypatch):
+    model, runs = compiled(one_layer(device, max_position_embeddings=4096)), []
+    run = program.Program.__call__
+    monkeypatch.setattr(program.Program, "__call__", lambda *a: runs.append(a[0]) or run(*a))
+    with gaudi_compile.record() as report, watching(device) as counts:
+        gaudi_compile.warmup(model, [1], [32], 900, chats=False)
+    assert len(runs) == len(set(runs)) == report.to_dict()["programs"]
+    assert report.to_dict()["decode_loop"]["steps"] < 100
+    if counts and not is_lazy():
+        assert counts.fused["sdpa_recomp_fwd"] <= 2  # by the self-check
+    with gaudi_compile.record() as report, watching(device) as counts:
+        generate(model, batch([30], device), 3)
+    assert report.to_dict()["programs"] == 0
+    assert counts is None or is_lazy() or counts.recipes_compiled == 0
+
+
+def test_past_a_window_decode_needs_no_further_programs():
+    stock = zoo.tiny("mistral", num_hidden_layers=1, max_position_embeddings=512)
+    model, inputs = compiled(stock, bucket_size=8), batch([12, 9])
+    generate(model, inputs, 3)
+    with gaudi_compile.record() as report:
+        assert_same_generation(generate(model, inputs, 60), generate(stock, inputs, 60))
+    assert report.to_dict()["programs"] == 0
+
+
 @opt_in
 def test_warm_up_measures_nothing(tmp_path):
     config = {"mode": "MEASURE", "dump_stats_path": str(tmp_path / "stats")}
@@ -45,7 +128,7 @@ def test_warm_up_measures_nothing(tmp_path):
 
 def test_the_plan_visits_a_window_and_stays_within_the_positions():
     config = zoo.tiny("mistral", max_position_embeddings=40).config
-    requests = requests_for(Options(bucket_size=32), config, [3, 4], [20], 100)
+    requests = walks(Options(bucket_size=32), config, [3, 4], [20], 100)
     assert {request.batch for request in requests} == {4}
     assert {7, 8, 9, 32} <= {request.length for request in requests}
     assert max(request.length + request.new_tokens for request in requests) == 40
@@ -53,10 +136,10 @@ def test_the_plan_visits_a_window_and_stays_within_the_positions():
 
 def test_more_buckets_than_a_graph_keeps_are_refused_before_any_is_built():
     config = zoo.tiny("llama", max_position_embeddings=2**24).config
-    assert requests_for(Options(bucket_size=128), config, [1], [128], 1023 * 128)
+    assert walks(Options(bucket_size=128), config, [1], [128], 1023 * 128)
     for options, batches in [(Options(bucket_size=1), [1]), (Options(bucket_size=128), [1, 2])]:
         with pytest.raises(gaudi_compile.ConfigError, match="more than the 1024 programs"):
-            requests_for(options, config, batches, [128], 1023 * 128)
+            walks(options, config, batches, [128], 1023 * 128)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -19,15 +19,20 @@ class Sample:
     media: Media
     processor: Any
     tokens: int = 0  # of its shortest prompt, if the model reads text
+    _made: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # for the latest batch
 
     def inputs(
         self, model: Any, batch: int, length: int = 0, is_padded: bool = False
     ) -> dict[str, Tensor]:
         whole = getattr(model, "_orig_mod", model)
-        if self.processor is None:
+        if batch in self._made:
+            made = self._made[batch]
+        elif self.processor is None:
             made = made_up.inputs_for(whole, self.media, batch)
         else:
             made = inputs.inputs_for(whole, self.processor, self.media, ["a"] * batch)
+        self._made.clear()
+        self._made[batch] = made
         if self.tokens:
             made = inputs.lengthened(made, max(length, self.tokens + is_padded))
             made["attention_mask"][0, 0] = not is_padded

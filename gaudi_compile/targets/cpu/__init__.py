@@ -12,6 +12,7 @@ from torch import fx
 from gaudi_compile.compat import backends
 from gaudi_compile.ir import aten, is_op
 from gaudi_compile.ir.nodes import is_view, specs
+from gaudi_compile.ir.plan import Plan
 from gaudi_compile.options import Options
 from gaudi_compile.passes.lower import Lowerings, input_specs
 from gaudi_compile.passes.outline import Region
@@ -78,6 +79,9 @@ class CpuTarget:
 
     def prefers_layers(self, is_decode: bool) -> bool:
         return True
+
+    def seconds_to_compile(self, plan: Plan) -> float:
+        return (6 if self.generates_code else 0.3) + 2e-4 * len(plan.graph.nodes)
 
     def lower(self, region: Region) -> fx.GraphModule:
         return lower(region, LOWERINGS if self.generates_code else PLAIN_LOWERINGS)

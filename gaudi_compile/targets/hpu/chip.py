@@ -6,11 +6,14 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 import torch
 
 from gaudi_compile.quant.scales import FP8_MAX
+from gaudi_compile.report.events import warn_once
 from gaudi_compile.targets.base import ChipFigures
 
 # From Intel's Gaudi 3 architecture talk (R. Kaplan, August 2024), and for Gaudi 2's fp8 peak from
@@ -36,10 +39,31 @@ def fp8_range() -> float:
 
 def is_present() -> bool:
     """Whether Intel's software is installed and finds a card. The emulator counts as one."""
-    is_installed = "habana_frameworks" in sys.modules or importlib.util.find_spec(
-        "habana_frameworks"
-    )
-    return bool(is_installed) and _module().is_available()
+    return is_installed() and _module().is_available()
+
+
+def is_installed() -> bool:
+    return bool("habana_frameworks" in sys.modules or importlib.util.find_spec("habana_frameworks"))
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """Recipes are built and not launched. Other threads launch, hence a wait on both sides."""
+    try:
+        config = importlib.import_module("habana_frameworks.torch.internal.bridge_config")
+        config.get_pt_compile_only_mode()
+    except (AttributeError, ImportError, KeyError) as error:
+        warn_once(
+            f"Intel's software has no compile-only mode ({error}), so warm-up runs each program"
+        )
+        yield
+        return
+    synchronize()
+    with config.env_setting("PT_COMPILE_ONLY_MODE", True):
+        try:
+            yield
+        finally:
+            synchronize()
 
 
 def is_emulated() -> bool:

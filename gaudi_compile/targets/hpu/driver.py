@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -18,6 +19,10 @@ class HpuDriver(Driver):
 
     def __init__(self) -> None:
         self._hpu = importlib.import_module("habana_frameworks.torch.hpu")
+
+    def compiling_only(self) -> AbstractContextManager[None]:
+        """In lazy mode a program must run, to be captured."""
+        return nullcontext() if chip.is_lazy() else chip.compiling_only()
 
     def draw(self, noise: Tensor) -> Callable[[], None]:
         """The card's generator lives on the host, so reading its state waits for nothing."""

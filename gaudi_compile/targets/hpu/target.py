@@ -14,6 +14,7 @@ from gaudi_compile.compat import backends
 from gaudi_compile.errors import GaudiCompileError
 from gaudi_compile.ir import Spec, aten
 from gaudi_compile.ir.nodes import is_view
+from gaudi_compile.ir.plan import Plan
 from gaudi_compile.ops import (
     BODIES,
     EXPERTS,
@@ -134,6 +135,11 @@ class HpuTarget:
     def prefers_layers(self, is_decode: bool) -> bool:
         """Host time bounds a decode step, so it is one recipe. Layers shorten prefill's warm-up."""
         return not is_decode
+
+    def seconds_to_compile(self, plan: Plan) -> float:
+        """On the emulator, which has no graph compiler."""
+        per_node = 2e-4 if self.prefers_layers(plan.is_decode) else 2e-3
+        return 0.6 + per_node * len(plan.graph.nodes)
 
     def lowerings(self) -> Lowerings:
         return {

@@ -1,0 +1,176 @@
+"""The audit of Dynamo's guards: for each kind, what it saw.
+
+A guard that is built again in another process takes whatever it finds there as right. So a stored
+trace holds only if each guard sees what it saw before. A kind that is not listed is not stored.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+import os
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gaudi_compile.compat.stored.values import Describer, Unaudited, digest
+
+TRUSTED = tuple(
+    os.path.join(os.path.dirname(file), "")
+    for file in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
+)
+_OPS_OF_LIBRARIES = ("aten.", "prims.", "gaudi.", "transformers.")  # whose versions are compared
+_MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
+
+
+@dataclass(frozen=True)
+class Guard:
+    kind: str
+    source: Any
+    keywords: Mapping[str, object]
+
+    @classmethod
+    def of(cls, guard: Any) -> Guard:
+        keywords = dict(getattr(guard.create_fn, "keywords", {}))
+        for unread in ("value", "recompile_hint"):
+            keywords.pop(unread, None)
+        kind = guard.create_fn_name()
+        is_known = kind in _SEEN or kind in _AMBIENT
+        if not is_known or getattr(guard.create_fn, "args", None):
+            raise Unaudited(f"it has a guard of the kind {kind}, on {guard.name or 'the process'}")
+        return cls(kind, guard.originating_source, keywords)
+
+    def rebuilt(self) -> object:
+        from torch._dynamo.guards import GuardBuilder
+
+        create = getattr(GuardBuilder, self.kind)
+        create = functools.partial(create, **self.keywords) if self.keywords else create
+        return torch._guards.Guard(self.source, create)
+
+
+def _tensor(d: Describer, x: Any, guard: Guard) -> object:
+    """Its sizes are stored with the guard, which tests them."""
+    marks = [sorted(getattr(x, f"_dynamo_{mark}_indices", ())) for mark in _MARKS]
+    is_float = type(guard.source).__name__ == "FloatTensorSource"  # its value is part of a capture
+    kind = d.value(getattr(x, "pytype", None) or type(x))
+    keys = torch._C._dispatch_keys(x).raw_repr()
+    return str(x.dtype), str(x.device), x.requires_grad, is_float and x.item(), marks, keys, kind
+
+
+def _length(d: Describer, x: Any, guard: Guard) -> object:
+    are_hooks = str(getattr(guard.source, "member", "")).endswith("_hooks")
+    return len(x), d.value(type(x)), [d.loosely(hook) for hook in x.values()] if are_hooks else []
+
+
+def _keys(d: Describer, x: Any, _: Guard) -> object:
+    return list(map(d.value, x.keys())), d.value(type(x))
+
+
+def _same(d: Describer, x: object, _: Guard) -> object:
+    return d.value(x)
+
+
+def _holds(_: Describer, x: Any, guard: Guard) -> object:
+    return guard.keywords["key"] in x
+
+
+_SEEN: dict[str, Callable[[Describer, Any, Guard], object]] = {
+    **dict.fromkeys(("NONE_MATCH", "BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH"), _same),
+    **dict.fromkeys(("ID_MATCH", "FUNCTION_MATCH", "CLOSURE_MATCH", "BUILTIN_MATCH"), _same),
+    **dict.fromkeys(("CLASS_MATCH", "MODULE_MATCH"), _same),
+    **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS"), _holds),
+    **dict.fromkeys(("SET_CONTAINS", "SET_NOT_CONTAINS"), _holds),
+    **dict.fromkeys(("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"), _keys),
+    "DICT_VERSION": lambda d, x, _: [(d.value(key), d.loosely(item)) for key, item in x.items()],
+    "TYPE_MATCH": lambda d, x, _: d.value(type(x)),
+    "SEQUENCE_LENGTH": _length,
+    # This guard tests nothing, so in one process a hook that is added would go unnoticed.
+    "EMPTY_NN_MODULE_HOOKS_DICT": lambda _, x, __: len(x),
+    "HASATTR": lambda _, x, guard: hasattr(x, str(guard.keywords["attr"])),
+    "NOT_PRESENT_IN_GENERIC_DICT": lambda _, x, guard: guard.keywords["attr"] in vars(x),
+    "NOT_NONE_MATCH": lambda _, x, __: x is None,
+    "DUPLICATE_INPUT": lambda *_: "",  # it compares two sources, and learns nothing when built
+    "TENSOR_MATCH": _tensor,
+    "TENSOR_SUBCLASS_METADATA_MATCH": lambda d, x, _: d.value(x.__tensor_flatten__()),
+}
+# `ambient` covers these, and the guard on shapes is stored as code.
+_AMBIENT = {
+    "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "GLOBAL_STATE", "TORCH_FUNCTION_STATE",
+    "DEFAULT_DEVICE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "SHAPE_ENV",
+}  # fmt: skip
+
+
+def seen_by(guards: Sequence[Guard], frame: types.FrameType, d: Describer) -> Iterator[str]:
+    from torch._dynamo.guards import _get_closure_vars
+
+    scope, values = {"L": frame.f_locals, "G": frame.f_globals}, dict[object, object]()
+    names = _get_closure_vars()
+    for guard in guards:
+        if guard.kind in _AMBIENT:
+            yield ""
+            continue
+        try:
+            yield str(_SEEN[guard.kind](d, guard.source.get_value(scope, names, values), guard))
+        except Unaudited as error:
+            raise Unaudited(f"{guard.source.name} is or holds {error}") from None
+
+
+def ambient() -> dict[str, str]:
+    """All that a trace takes from the process with no source, but for the number of threads."""
+    from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
+    from torch.utils._device import DeviceContext
+
+    modes = torch.overrides._get_current_function_mode_stack()
+    if others := [mode for mode in modes if type(mode) is not DeviceContext]:
+        raise Unaudited(f"it runs under the mode {type(others[0]).__name__}")
+    if top_saved_tensors_hooks() or torch._C._functorch.peek_interpreter_stack():
+        raise Unaudited("it runs under hooks for saved tensors, or under a function transform")
+    state = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
+    del state["num_threads"]
+    config: Any = torch._dynamo.config
+    settings = [item for item in config.get_config_copy().items() if type(item[1]) in (bool, int)]
+    ranks = torch.distributed
+    is_rank = ranks.is_available() and ranks.is_initialized()
+    return {
+        **{f"torch's {name}": str(value) for name, value in state.items()},
+        "the default device": str([mode.device for mode in modes]),
+        "Dynamo's config": digest(sorted(settings)),
+        "the rank": f"{ranks.get_rank()} of {ranks.get_world_size()}" if is_rank else "none",
+        "the number of CUDA devices": str(torch.cuda.device_count()),
+        "what is patched in torch": digest(sorted(_patches())),
+    }
+
+
+def _patches() -> Iterator[tuple[str, str]]:
+    """Dynamo does not guard torch's own names, and a capture runs on through them."""
+    d = Describer()
+    for owner in (torch, torch.nn.functional, torch.Tensor):
+        for name, x in list(vars(owner).items()):
+            if isinstance(x, types.FunctionType) and not x.__code__.co_filename.startswith(TRUSTED):
+                yield name, d.value(x)
+            elif isinstance(x, types.BuiltinFunctionType) and x.__name__ != name:
+                yield name, x.__name__
+
+
+def check_calls(graph: torch.fx.Graph) -> None:
+    """A graph may call a function whose inside no guard covers, or hold a tensor's values."""
+    for node in graph.nodes:
+        target = node.target
+        if node.op in ("get_attr", "call_module"):
+            raise Unaudited(f"its graph holds {target}, which no guard describes")
+        if node.op != "call_function":
+            continue
+        if isinstance(target, types.FunctionType):
+            is_known = target.__code__.co_filename.startswith(TRUSTED)
+        elif isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            is_known = str(target).startswith(_OPS_OF_LIBRARIES)
+        else:
+            is_known = isinstance(target, types.BuiltinFunctionType | operator.attrgetter)
+            is_known |= isinstance(target, type | types.MethodDescriptorType)
+        if not is_known:
+            name = getattr(target, "__name__", target)
+            raise Unaudited(f"its graph calls {name}, which Dynamo does not look into")
