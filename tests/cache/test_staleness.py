@@ -70,7 +70,10 @@ def edited(old, new):
 
 
 def a_hook_for_all(library, model, patch):
-    patch.setitem(nn.modules.module._global_forward_hooks, -1, lambda _, __, y: y * 2)
+    def hook(module, args, result):
+        return result * 2 if isinstance(module, nn.Linear) else None
+
+    patch.setitem(nn.modules.module._global_forward_hooks, -1, hook)
 
 
 CHANGES = {

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -54,10 +53,13 @@ class Conversion:
     def trace(self) -> Any:
         """Dynamo's own conversion, watched."""
         from torch._dynamo import guards as dynamo_guards
-        from torch._dynamo.variables import functions, nn_module
+        from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+        from torch._dynamo.variables import ConstDictVariable, functions, nn_module
 
         build, witness = dynamo_guards.CheckFunctionManager.__init__, self._witness
         invoke, thread = functions.invoke_and_store_as_constant, threading.current_thread()
+        inline = InliningInstructionTranslator.__init__
+        get = ConstDictVariable.getitem_const_raise_exception_if_absent
 
         def build_and_note(manager: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
             build(manager, code, output, *args, **kwargs)
@@ -73,14 +75,24 @@ class Conversion:
 
             return invoke(tx, noted, *rest)
 
-        with ExitStack() as stack:
-            stack.enter_context(
-                replaced(dynamo_guards.CheckFunctionManager, "__init__", build_and_note)
-            )
-            for module in (functions, nn_module):
-                stack.enter_context(
-                    replaced(module, "invoke_and_store_as_constant", invoke_and_note)
-                )
+        def get_guarded(variable: Any, tx: Any, key: Any) -> Any:
+            """Dynamo does not guard a key that it finds absent, as in ``os.environ.get``."""
+            if key not in variable:
+                variable.install_dict_contains_guard(tx, [key])
+            return get(variable, tx, key)
+
+        def inline_and_note(tracer: Any, parent: Any, code: Any, *args: Any, **kwargs: Any) -> None:
+            """Dynamo's own list leaves out a function that raises."""
+            witness.codes[id(code)] = code
+            inline(tracer, parent, code, *args, **kwargs)
+
+        with (
+            replaced(InliningInstructionTranslator, "__init__", inline_and_note),
+            replaced(dynamo_guards.CheckFunctionManager, "__init__", build_and_note),
+            replaced(functions, "invoke_and_store_as_constant", invoke_and_note),
+            replaced(nn_module, "invoke_and_store_as_constant", invoke_and_note),
+            replaced(ConstDictVariable, "getitem_const_raise_exception_if_absent", get_guarded),
+        ):
             return self.convert()
 
     def take_apart(self, result: Any) -> tuple[StoredTrace, Callable[[object], object]]:

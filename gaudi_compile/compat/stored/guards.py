@@ -7,23 +7,26 @@ trace holds only if each guard sees what it saw before. A kind that is not liste
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import operator
 import os
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gaudi_compile.compat.stored.values import Describer, Unaudited, digest
+from gaudi_compile.compat.module_calls import SLOT
+from gaudi_compile.compat.stored.values import Describer, Unaudited, digest, is_literal
 
 TRUSTED = tuple(
     os.path.join(os.path.dirname(file), "")
     for file in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
 )
 _OPS_OF_LIBRARIES = ("aten.", "prims.", "gaudi.", "transformers.")  # whose versions are compared
+_HAS = " with the attributes #"
 _MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
 
 
@@ -104,8 +107,29 @@ _AMBIENT = {
 }  # fmt: skip
 
 
-def seen_by(guards: Sequence[Guard], frame: types.FrameType, d: Describer) -> Iterator[str]:
+def words_of(codes: Iterable[types.CodeType]) -> frozenset[str]:
+    """The names that a trace may have looked for."""
+    found = (x for code in codes for x in (*code.co_names, *code.co_consts))
+    return frozenset(x for x in found if isinstance(x, str) and x.isidentifier()) - {SLOT}
+
+
+def seen_by(
+    guards: Sequence[Guard], words: frozenset[str], frame: types.FrameType, d: Describer
+) -> Iterator[str]:
+    """With which of ``words`` each object has: Dynamo seldom guards an attribute that is absent."""
     from torch._dynamo.guards import _get_closure_vars
+
+    @functools.cache
+    def in_class(kind: type) -> str:
+        return digest([sorted(vars(each).keys() & words) for each in kind.__mro__])[:8]
+
+    def attributes(x: object) -> str:
+        if is_literal(x) or type(x) in (dict, list, tuple):
+            return ""
+        own = {} if isinstance(x, type) else getattr(x, "__dict__", {})
+        # Any import adds to a package.
+        names = sorted(name for name in own.keys() & words if not inspect.ismodule(own[name]))
+        return f"{_HAS}{digest(names, in_class(x if isinstance(x, type) else type(x)))[:12]}"
 
     scope, values = {"L": frame.f_locals, "G": frame.f_globals}, dict[object, object]()
     names = _get_closure_vars()
@@ -114,9 +138,16 @@ def seen_by(guards: Sequence[Guard], frame: types.FrameType, d: Describer) -> It
             yield ""
             continue
         try:
-            yield str(_SEEN[guard.kind](d, guard.source.get_value(scope, names, values), guard))
+            x = guard.source.get_value(scope, names, values)
+            yield f"{_SEEN[guard.kind](d, x, guard)}{attributes(x)}"
         except Unaudited as error:
             raise Unaudited(f"{guard.source.name} is or holds {error}") from None
+
+
+def difference(then: str, now: str) -> str:
+    old, new = (text.partition(_HAS)[0][:80] for text in (then, now))
+    is_same = then.partition(_HAS)[0] == now.partition(_HAS)[0]
+    return "has gained or lost an attribute" if is_same else f"was {old}, and is {new}"
 
 
 def ambient() -> dict[str, str]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from gaudi_compile.compat.stored.guards import TRUSTED, Guard, seen_by
+from gaudi_compile.compat.stored.guards import TRUSTED, Guard, difference, seen_by, words_of
 from gaudi_compile.compat.stored.values import Describer, Unaudited, is_literal
 
 GRAPH = "__gaudi_graph"
@@ -51,7 +51,7 @@ class Witness:
     guards: Sequence[Any] = ()
     sizes: Mapping[object, Mapping[str, object]] = field(default_factory=dict)
     ordered: Collection[object] = ()
-    codes: Sequence[types.CodeType] = ()
+    codes: dict[int, types.CodeType] = field(default_factory=dict)  # that were traced into
     made_globals: Collection[str] = ()
     fault: str = ""
     constant_calls: list[tuple[Any, Any, Any, object]] = field(default_factory=list)
@@ -64,7 +64,6 @@ class Witness:
             source: {name: concrete(sizes) for name, sizes in known.items()}
             for source, known in output.input_source_to_sizes_strides.items()
         }
-        self.codes = list(output.traced_code)
         self.made_globals = {*output.installed_globals, *output.import_sources}
         if output.compile_subgraph_reason.graph_break:
             self.fault = "it ends at a graph break"
@@ -76,6 +75,7 @@ class Witness:
 class StoredTrace:
     guards: Sequence[Guard]
     seen: Sequence[str]  # by each guard
+    words: frozenset[str]
     sizes: Mapping[object, Mapping[str, object]]  # of tensors, by their sources
     ordered: Collection[object]  # the dicts whose order matters
     shape_guards: Sequence[str]
@@ -98,9 +98,11 @@ def take_apart(
     if witness.fault:
         raise Unaudited(witness.fault)
     d, guards = Describer(), list(map(Guard.of, witness.guards))
-    seen = list(seen_by(guards, frame, d))
+    codes = [frame.f_code, *witness.codes.values()]
+    words = words_of(codes)
+    seen = list(seen_by(guards, words, frame, d))
     d.code(frame.f_code)
-    _check_covered(witness.codes, d)
+    _check_covered(codes, d)
     shapes = [
         x for g in witness.guards if g.create_fn_name() == "SHAPE_ENV" for x in g.code_list or ()
     ]
@@ -115,11 +117,12 @@ def take_apart(
         is_made = type(value) is GlobalSource and value.global_name in names
         return GlobalSource(names[value.global_name]) if is_made else value  # type: ignore[attr-defined]
 
-    asks = any("get_num_threads" in each.co_names for each in witness.codes)
+    asks = any("get_num_threads" in each.co_names for each in codes)
     asks = asks or any("get_num_threads" in text for text in seen)
     stored = StoredTrace(
         guards,
         seen,
+        words,
         witness.sizes,
         witness.ordered,
         [re.sub(r"(?<=G\[')\w+", lambda x: names.get(x[0], x[0]), text) for text in shapes],
@@ -173,14 +176,14 @@ def compare(stored: StoredTrace, frame: types.FrameType, d: Describer) -> None:
         frame.f_globals[name] = vars(module) if is_dict else module
     if stored.threads not in (None, torch.get_num_threads()):
         raise Differs("the number of threads has changed")
-    now = seen_by(stored.guards, frame, d)
+    now = seen_by(stored.guards, stored.words, frame, d)
     for guard, then in zip(stored.guards, stored.seen, strict=True):
         try:
             seen = next(now)
         except (AttributeError, LookupError, NameError, TypeError, Unaudited):
             seen = "something else"
         if seen != then:
-            raise Differs(f"{_plain(guard.source.name)} was {then[:80]}, and is {seen[:80]}")
+            raise Differs(f"{_plain(guard.source.name)} {difference(then, seen)}")
     for call in stored.constant_calls:
         if not call.holds():
             raise Differs(f"{call.function} gives another result")
