@@ -23,6 +23,7 @@ import packing
 import render
 import scaling
 import serving
+import starts
 import throughput
 from measure import Case, Result, Settings, in_new_process
 
@@ -36,6 +37,7 @@ CASES: dict[str, Case] = {
         media,
         scaling,
         host_time,
+        starts,
         costs,
         fp8,
         packing,
