@@ -54,5 +54,7 @@ def warmup_programs(options: Options, config: Any, batch: int, length: int, new_
     prefills = len(list(rungs(new if has_default_lengths(options) else ladder, 2, top)))
     contexts = list(rungs(context, 2, final))
     turns = sum(bottom(new, new(n)) < rows for n in rungs(new, 2, top) for rows in contexts)
-    steps = len(list(rungs(ladder, 2, final - 1))) * (1 + options.decode_loop) * (new_tokens > 1)
-    return 2 * (prefills + turns + steps) + 1  # a prompt of one token has a graph of its own
+    loops = (1 + options.decode_loop) * (new_tokens > 1)
+    steps = len(list(rungs(ladder, 2, final - 1))) * loops
+    # A prompt of one token has a graph of its own, and so has what follows it.
+    return 2 * (prefills + turns + steps) + 1 + loops + len(list(rungs(new, 2, top)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -154,10 +154,8 @@ def _copy_into(
     return fx.map_arg(module.graph.output_node().args[0], copies.__getitem__)
 
 
-def with_calls_replaced(
-    module: fx.GraphModule, functions: Mapping[str, Callable[..., object]], device: torch.device
-) -> fx.GraphModule:
-    """Torch's functions and methods of these names are replaced where they run on ``device``."""
+def calls_of(module: fx.GraphModule, functions: Collection[str], device: torch.device) -> set[int]:
+    """The places of the calls, on ``device``, of torch's functions and methods of these names."""
 
     def is_replaced(node: fx.Node) -> bool:
         is_torchs = node.op == "call_method" or node.target is getattr(torch, name(node), None)
@@ -165,11 +163,17 @@ def with_calls_replaced(
         is_there = [getattr(x, "fake_device", None) for x in tensors(node)] == [device]
         return name(node) in functions and is_torchs and is_plain and is_there
 
-    if not any(map(is_replaced, module.graph.nodes)):
+    return {at for at, node in enumerate(module.graph.nodes) if is_replaced(node)}
+
+
+def with_calls_replaced(
+    module: fx.GraphModule, functions: Mapping[str, Callable[..., object]], places: Collection[int]
+) -> fx.GraphModule:
+    if not places:
         return module
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    for node in filter(is_replaced, graph.nodes):
+    for node in [node for at, node in enumerate(graph.nodes) if at in places]:
         function = functions[name(node)]
         with graph.inserting_before(node):
             new = graph.call_function(_named(function), node.args, node.kwargs)

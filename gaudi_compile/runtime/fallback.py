@@ -72,7 +72,7 @@ class Fallbacks:
         return (self._compile_piece if piece.runner is Runner.OURS else self._stock)(piece.module)
 
     def _safe(self, module: fx.GraphModule) -> fx.GraphModule:
-        return with_safe_ops(module, self.target)
+        return with_safe_ops(module, self.target, unsafe_calls(module, self.target))
 
     def _stock(self, module: fx.GraphModule) -> Call:
         compiler, module = self.target.capabilities.stock_compiler, self._safe(module)
@@ -99,10 +99,17 @@ class Fallbacks:
         return self._guarded(module, compiled) if compiled else module
 
 
-def with_safe_ops(module: fx.GraphModule, target: Target) -> fx.GraphModule:
-    """``module``, with the target's ways round the ops that go wrong on its device."""
-    safe = {str(op).split(".")[1]: function for op, function in target.safe_ops.items()}
-    return dynamo_nodes.with_calls_replaced(module, safe, target.device)
+def _safe_ops(target: Target) -> dict[str, Callable[..., object]]:
+    return {str(op).split(".")[1]: function for op, function in target.safe_ops.items()}
+
+
+def unsafe_calls(module: fx.GraphModule, target: Target) -> set[int]:
+    """The places of the ops that go wrong on the target's device."""
+    return dynamo_nodes.calls_of(module, _safe_ops(target), target.device)
+
+
+def with_safe_ops(module: fx.GraphModule, target: Target, places: set[int]) -> fx.GraphModule:
+    return dynamo_nodes.with_calls_replaced(module, _safe_ops(target), places)
 
 
 def _unless_aliased(module: fx.GraphModule, compiled: Call) -> Call:

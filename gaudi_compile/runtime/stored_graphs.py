@@ -122,7 +122,7 @@ def _store(
     fault: str,
 ) -> None:
     def pickled() -> bytes:
-        plain = dumps(fallback.with_safe_ops(graph.module, graph.target).graph)
+        plain = dumps((graph.module.graph, fallback.unsafe_calls(graph.module, graph.target)))
         return dumps(_Kept(graph.traced, graph.versions, plain, warnings))
 
     kept, fault = (None, fault) if fault else attempt(pickled)  # type: ignore[assignment]
@@ -180,4 +180,6 @@ class StoredGraph(CompiledGraph):
             f"one call runs op by op, and the next is traced anew, since a trace from cache_dir "
             f"cannot serve it: {reason}"
         )
-        return fx.GraphModule(nn.Module(), pickle.loads(self._dynamos_graph)).forward
+        graph, unsafe = pickle.loads(self._dynamos_graph)
+        module = fx.GraphModule(nn.Module(), graph)
+        return fallback.with_safe_ops(module, self.target, unsafe).forward

@@ -52,7 +52,7 @@ def test_a_second_start_traces_nothing_and_gives_the_same(case, device, tmp_path
     monkeypatch.setattr(pipeline, "run", lambda s, *a: ran.append(s) or run_stage(s, *a))
     again, second = run()
     assert torch.equal(again, logits)
-    assert counters["stats"]["unique_graphs"] == traced
+    assert counters["stats"]["unique_graphs"] == traced, second["cache"]
     assert not [s for s in ran if isinstance(s, stages.Planning) and s.groups]
     assert (second["cache"]["hits"], second["cache"]["misses"]) == (first["cache"]["misses"], 0)
     assert {**second, "cache": None} == {**first, "cache": None}

@@ -32,6 +32,7 @@ def test_a_program_of_the_users_finds_what_the_command_has_kept(cli, llama, tmp_
     ],
 )
 def test_bad_flags_are_named(flags, cause, cli, llama, tmp_path):
-    result = cli("warmup", llama, *(tmp_path if flag == "DIR" else flag for flag in flags))
-    assert result.exit_code == 2
+    result = cli(
+        "warmup", llama, *(tmp_path if flag == "DIR" else flag for flag in flags), status=2
+    )
     assert cause in result.stderr
