@@ -62,7 +62,7 @@ class Loader(ModelLoader):
 
     def load_model_and_processor(self, model_id: str, on_progress: object = None) -> Any:
         warnings.showwarning = lambda message, *_: terminal.notice(message)
-        device = choose_machine(self.target).device
+        device, tokenizer = choose_machine(self.target).device, self.load_processor(model_id)
         keep_recipes(parsed := Options.parse(self.options))
         model = loading.load_model(self.name, self.how, device, parsed.quant_config)
         settings = model.generation_config
@@ -73,7 +73,7 @@ class Loader(ModelLoader):
             batching = self.batching
             sizes = [batching.max_requests_per_batch], [self.options["max_length"] - 1 or 1], 1
             gaudi_compile.warmup(compiled, *sizes, serving=batching)
-        return compiled, self.load_processor(model_id)
+        return compiled, tokenizer
 
 
 def _explain(request: Request, error: Exception) -> JSONResponse:

@@ -14,7 +14,7 @@ from gaudi_compile.cli import flags, loading, media, serve, terminal
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome, flag
 from gaudi_compile.errors import ConfigError
-from gaudi_compile.options import CACHE_VARIABLE, Options
+from gaudi_compile.options import CACHE_VARIABLE, Options, check_size
 from gaudi_compile.targets import keep_recipes
 
 
@@ -32,7 +32,10 @@ class Settings:
     ] = None
 
     def given(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        found = {name: value for name, value in vars(self).items() if value is not None}
+        for name in found.keys() & {"top_k", "num_beams", "prefill_chunk_size"}:
+            check_size(f"--{name}", found[name])
+        return found
 
 
 def warmup(
@@ -57,7 +60,7 @@ def warmup(
         raise ConfigError(f"warmup needs --cache_dir or {CACHE_VARIABLE}, or nothing is kept")
     if loading.is_function(name):
         raise ConfigError("warmup needs a checkpoint, not file.py:function")
-    if serving and (given or settings.given()):
+    if (settings.given() or given) and serving:
         raise ConfigError("--serving takes no images, audio or settings of generation")
     sizes = flags.sizes("batch_sizes", batch_sizes), flags.sizes("prompt_lengths", prompt_lengths)
     parsed.check_outputs()
@@ -91,7 +94,7 @@ def _show(data: dict[str, Any]) -> None:
     report, cache = data["report"], data["report"]["cache"]
     graphs, programs = len(report["graphs"]), report["programs"]
     terminal.say(f"{graphs} traces and {programs} programs, in {data['seconds']:.0f} s")
-    terminal.say(f"{data['cache_dir']} had {cache['hits']} entries and lacked {cache['misses']}")
+    terminal.say(f"{data['cache_dir']} lacked {cache['misses']} entries")
     left = Counter(
         (x["kind"], x["reason"]) for x in cache["entries"] if x["outcome"] == "not stored"
     )

@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -43,6 +43,7 @@ class TracedFrame:
     guards: SizeGuards  # on the sizes of those
     arguments: Sequence[str]  # of the graph
     changed: Sequence[str]  # the objects that the frame changes
+    changes_the_model: bool  # or a global, which outlasts the request as well
 
     def is_all_that_runs(self, below: CodeType) -> bool:
         """Whether only torch's code and ours lies between ``below`` and the traced function."""
@@ -84,6 +85,14 @@ def _is_restored(variable: Any, effects: Any) -> bool:
     )
 
 
+def _names_of_modules(variables: Mapping[str, object]) -> Iterator[str]:
+    for name, value in variables.items():
+        items = enumerate(value) if type(value) is tuple else ()
+        for path, x in [(f"L[{name!r}]", value), *((f"L[{name!r}][{at}]", x) for at, x in items)]:
+            if isinstance(getattr(x, "__self__", x) if callable(x) else x, torch.nn.Module):
+                yield path
+
+
 def traced_frame(module: fx.GraphModule) -> TracedFrame | None:
     """Of the frame that Dynamo is calling the backend for. No public name gives these."""
     try:
@@ -110,6 +119,7 @@ def traced_frame(module: fx.GraphModule) -> TracedFrame | None:
             for seen in sorted(output.tracked_fakes, key=lambda seen: seen.source not in listed)
             if isinstance(seen.fake, Tensor | torch.SymInt) and not is_idle_item(seen)
         }
+        lasting = ["G[", *_names_of_modules(tracer.f_locals)]
         inputs, numbers = {}, list[Number]()
         for name, x in fakes.items():
             own: list[Number] = [*x.shape, *x.stride()] if isinstance(x, Tensor) else [x]
@@ -122,6 +132,7 @@ def traced_frame(module: fx.GraphModule) -> TracedFrame | None:
             SizeGuards(output.shape_env, numbers),
             [_plain(source.name) if source else "" for source in given],
             [_plain(source.name) if source else "an object" for source in sources],
+            any(not x or any(root in x.name for root in lasting) for x in sources),
         )
     except NotImplementedError:  # a source that has no name
         return None

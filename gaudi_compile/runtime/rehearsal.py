@@ -24,7 +24,7 @@ class Rehearsal:
     missing: dict[Hashable, float] = field(default_factory=dict)  # with the seconds to build each
     ladders: dict[tuple[int, str], Ladders] = field(default_factory=dict)  # by identity and stage
     features: dict[Hashable, list[Tensor]] = field(default_factory=dict)  # that towers have made
-    has_met_fragments: bool = False  # whose results Python may read, so that they run as usual
+    needs_results: bool = False  # Python reads a graph's results, or keeps them in the model
 
     def remembered(self, key: Hashable, run: SizedRun) -> SizedRun:
         """For a tower, whose results Python reads too. It is given the same image each time."""

@@ -355,8 +355,11 @@ class PlanRunner:
         self, under_way: Rehearsal, key: tuple[object, ...], call: Call, joint: Joint | None
     ) -> Bucket:
         plan, bucket = self.plan, self._buckets.get(key)
-        if plan.is_tower or plan.findings.graph_break or not plan.findings.bucketed:
-            under_way.has_met_fragments |= not plan.is_tower
+        frame = self.setting.frame
+        is_whole = plan.findings.bucketed and not plan.findings.graph_break
+        is_read = not (is_whole and frame) or frame.changes_the_model
+        if plan.is_tower or is_read or under_way.needs_results:
+            under_way.needs_results |= not plan.is_tower
             bucket = bucket or self._new_bucket(key, call, joint)
             seen = (self, key, tuple(call.atoms))
             return (

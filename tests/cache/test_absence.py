@@ -59,6 +59,11 @@ WAYS = {
     "a set": (set, lambda x: 3.0 if "gain" in x else 1.0, lambda x: x.add("gain")),
     "an IndexError": (list, caught(IndexError, lambda x: x[0]), lambda x: x.append(3.0)),
     "a __getattr__": (Fallback, lambda x: x.gain, put_attribute),
+    "a parameter": (
+        nn.ReLU,
+        caught(AttributeError, lambda x: x.gain),
+        lambda x: x.register_buffer("gain", torch.tensor(3.0)),
+    ),
     "vars": (Holder, lambda x: vars(x).get("gain", 1.0), put_attribute),
     "in __dict__": (Holder, lambda x: 3.0 if "gain" in x.__dict__ else 1.0, put_attribute),
     "a ModuleDict": (

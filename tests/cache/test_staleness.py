@@ -41,12 +41,15 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.config = nn.Linear(4, 4), {"shift": 0.5}
+        self.other = nn.Linear(4, 4)
+        self.linear.register_forward_hook(lambda _, __, y: y + 1)
 
     def inner(self, x):
         return F.silu(x).cos() * self.gain
 
     def forward(self, x):
         x = x * float(os.environ.get("BLOCK_FACTOR", "1")) + constant()
+        x = x + float(os.getenv("BLOCK_SHIFT", "0")) + (self.linear is self.other)
         return helper(self.inner(self.linear(x))) + self.config["shift"]
 """
 
@@ -91,6 +94,11 @@ CHANGES = {
     "torch's function": lambda lib, m, patch: patch.setattr(F, "silu", torch.tanh),
     "a tensor's method": lambda lib, m, patch: patch.setattr(torch.Tensor, "cos", lambda x: -x),
     "the environment": lambda lib, m, patch: patch.setitem(os.environ, "BLOCK_FACTOR", "3"),
+    "getenv": lambda lib, m, patch: patch.setitem(os.environ, "BLOCK_SHIFT", "3"),
+    "sharing": lambda lib, m, patch: setattr(m, "other", m.linear),
+    "a changed hook": lambda lib, m, patch: m.linear._forward_hooks.update(
+        dict.fromkeys(m.linear._forward_hooks, lambda _, __, y: y)
+    ),
     "a constant result": lambda lib, m, patch: patch.setattr(lib, "OUTSIDE", [4.0]),
     "an edited method": edited(".cos()", ".sin()"),
     "an edited number": edited("scale=2.0", "scale=3.0"),
@@ -222,6 +230,7 @@ def with_a_break(x):
         (lambda x: hidden(x), lambda: (), "calls hidden, which Dynamo does not look into"),
         (by_identity, lambda: [MARK], "a Opaque, which may hold anything"),
         (over_an_iterator, lambda: [iter((1, 2))], "a guard of the kind TUPLE_ITERATOR_LEN"),
+        (lambda x, m: x * len(str(m)), lambda: [nn.Dropout()], "it makes text of"),
         (with_a_break, lambda: (), "it ends at a graph break"),
     ],
 )
@@ -234,6 +243,15 @@ def test_a_trace_that_cannot_be_audited_is_not_stored(function, more, reason, tm
     assert reason in " ".join(reasons(report, "not stored"))
     assert reason in str(report)
     assert not list(tmp_path.glob("trace-*"))
+
+
+@torch.no_grad()
+def test_a_function_that_torch_has_made_is_stored(tmp_path):
+    for wanted in ("miss", "hit"):
+        restart()
+        with gaudi_compile.record() as report:
+            compiled(nn.Sequential(nn.MaxPool2d(2)), cache_dir=tmp_path)(randn(2, 3, 8, 8))
+        assert outcomes(report)["trace"] == [wanted]
 
 
 def test_a_call_that_a_loaded_trace_cannot_serve_is_right_and_is_traced_again(tmp_path):

@@ -109,6 +109,23 @@ def test_warm_up_runs_no_program_twice_and_takes_no_step_that_it_can_skip(device
     assert counts is None or is_lazy() or counts.recipes_compiled == 0
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_what_a_model_keeps_from_its_first_call_is_true():
+    class Lazy(torch.nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(x.shape[-1]).cos()
+            return x * self.table
+
+    stock, other = one_layer(), one_layer()
+    stock.model.norm, other.model.norm = Lazy(), Lazy()
+    model = compiled(stock)
+    gaudi_compile.warmup(model, [1], [1], 1)
+    assert_same_generation(generate(model, batch([1]), 1), generate(other, batch([1]), 1))
+
+
 def test_past_a_window_decode_needs_no_further_programs():
     stock = zoo.tiny("mistral", num_hidden_layers=1, max_position_embeddings=512)
     model, inputs = compiled(stock, bucket_size=8), batch([12, 9])

@@ -53,8 +53,15 @@ class Conversion:
     def trace(self) -> Any:
         """Dynamo's own conversion, watched."""
         from torch._dynamo import guards as dynamo_guards
+        from torch._dynamo import symbolic_convert
         from torch._dynamo.symbolic_convert import InliningInstructionTranslator
-        from torch._dynamo.variables import ConstDictVariable, functions, nn_module
+        from torch._dynamo.variables import (
+            BuiltinVariable,
+            ConstDictVariable,
+            UserDefinedObjectVariable,
+            functions,
+            nn_module,
+        )
 
         build, witness = dynamo_guards.CheckFunctionManager.__init__, self._witness
         invoke, thread = functions.invoke_and_store_as_constant, threading.current_thread()
@@ -86,7 +93,19 @@ class Conversion:
             witness.codes[id(code)] = code
             inline(tracer, parent, code, *args, **kwargs)
 
+        def unless_of_an_object(stock: Any) -> Any:
+            def as_text(builtin: Any, tx: Any, x: Any) -> Any:
+                if isinstance(x, UserDefinedObjectVariable) and x.source:
+                    witness.fault = f"it makes text of {x.source.name}, which no guard describes"
+                return stock(builtin, tx, x)
+
+            return as_text
+
         with (
+            # Dynamo takes the globals of Python's library to be constant, `os.environ` among them.
+            replaced(symbolic_convert, "is_stdlib", lambda _: False),
+            replaced(BuiltinVariable, "call_str", unless_of_an_object(BuiltinVariable.call_str)),
+            replaced(BuiltinVariable, "call_repr", unless_of_an_object(BuiltinVariable.call_repr)),
             replaced(InliningInstructionTranslator, "__init__", inline_and_note),
             replaced(dynamo_guards.CheckFunctionManager, "__init__", build_and_note),
             replaced(functions, "invoke_and_store_as_constant", invoke_and_note),

@@ -127,19 +127,23 @@ def seen_by(
         if is_literal(x) or type(x) in (dict, list, tuple):
             return ""
         own = {} if isinstance(x, type) else getattr(x, "__dict__", {})
+        if isinstance(x, torch.nn.Module):
+            own = {**own, **x._parameters, **x._buffers, **x._modules}
         # Any import adds to a package.
         names = sorted(name for name in own.keys() & words if not inspect.ismodule(own[name]))
         return f"{_HAS}{digest(names, in_class(x if isinstance(x, type) else type(x)))[:12]}"
 
     scope, values = {"L": frame.f_locals, "G": frame.f_globals}, dict[object, object]()
-    names = _get_closure_vars()
+    names, numbers = _get_closure_vars(), dict[int, int]()
     for guard in guards:
         if guard.kind in _AMBIENT:
             yield ""
             continue
         try:
             x = guard.source.get_value(scope, names, values)
-            yield f"{_SEEN[guard.kind](d, x, guard)}{attributes(x)}"
+            is_object = guard.kind == "TYPE_MATCH" and hasattr(x, "__dict__")
+            same = numbers.setdefault(id(x), len(numbers)) if is_object else ""  # for `is`
+            yield f"{_SEEN[guard.kind](d, x, guard)}{attributes(x)}{same}"
         except Unaudited as error:
             raise Unaudited(f"{guard.source.name} is or holds {error}") from None
 
@@ -147,7 +151,11 @@ def seen_by(
 def difference(then: str, now: str) -> str:
     old, new = (text.partition(_HAS)[0][:80] for text in (then, now))
     is_same = then.partition(_HAS)[0] == now.partition(_HAS)[0]
-    return "has gained or lost an attribute" if is_same else f"was {old}, and is {new}"
+    return (
+        "has other attributes, or is shared in another way"
+        if is_same
+        else f"was {old}, and is {new}"
+    )
 
 
 def ambient() -> dict[str, str]:

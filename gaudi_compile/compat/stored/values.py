@@ -5,6 +5,7 @@ A guard knows a function or a class by its address. Here it is known by its code
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import enum
 import functools
@@ -108,7 +109,8 @@ class Describer:
             return repr(x)
         if isinstance(x, _BUILT_IN):
             owner = getattr(x, "__self__", None)
-            return f"{_name(x)} {'' if owner is None else self.value(owner)}".strip()
+            is_free = owner is None or type(owner).__name__.startswith(("pybind11", "PyCapsule"))
+            return _name(x) if is_free else f"{_name(x)} of {self.value(owner)}"
         if isinstance(x, types.FunctionType | functools._lru_cache_wrapper):
             return f"{x.__qualname__} #{self._with_callees(x)[:16]}"
         return f"{self.value(type(x))}({', '.join(self._contents(x))})"
@@ -150,7 +152,7 @@ class Describer:
                 for name, x in vars(kind).items()
                 if (text := self._with_callees(x)) or (name[0] != "_" and is_literal(x))
             ]
-            self._classes[kind] = digest(_name(kind), sorted(found))
+            self._classes[kind] = digest(_name(kind), sorted(found), _registered(kind))
         return self._classes[kind]
 
     def _with_callees(self, value: object) -> str:
@@ -172,6 +174,16 @@ class Describer:
             callees += [f for x in _closure(function) for f in _functions_in(x)]
             self._own[function] = digest(self.code(function.__code__), given), callees
         return self._own[function]
+
+
+def _registered(kind: type) -> list[str]:
+    """The classes that ``isinstance`` takes for this one. Any import may add to Python's own."""
+    if (
+        type(kind) is not abc.ABCMeta
+        or kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    ):
+        return []
+    return sorted(_name(each()) for each in abc._get_dump(kind)[0])  # type: ignore[attr-defined]
 
 
 def _closure(function: types.FunctionType) -> Iterator[object]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import operator
 import pickle
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -32,6 +34,10 @@ def dumps(value: object, change: Callable[[object], object] = lambda x: x) -> by
                 return _node, (x.graph, list(x.graph.nodes).index(x))
             if isinstance(x, OPS):
                 return _op, (str(x),)
+            if isinstance(x, FunctionType) and "<locals>" in x.__qualname__:
+                name = f"torch.nn.functional:{x.__name__}"  # such as `max_pool2d`
+                if getattr(torch.nn.functional, x.__name__, None) is x:
+                    return pkgutil.resolve_name, (name,)
             if isinstance(x, torch.Tensor):
                 raw = x.to("cpu", copy=True).reshape(-1).view(torch.uint8).numpy().tobytes()
                 return _tensor, (raw, x.dtype, x.shape, x.device)

@@ -77,13 +77,13 @@ class Rehearser:
             for batch, is_padded in itertools.product(
                 batches_for(options, given.batches), (False, True)
             ):
-                if not self._rehearsal.has_met_fragments:
+                if not self._rehearsal.needs_results:
                     self._by_strokes(warmed, Request(batch, 0, is_padded, 1))
         else:
             for call in self._calls(self._walks()):
-                if not self._rehearsal.has_met_fragments:
+                if not self._rehearsal.needs_results:
                     self._programme.survey([call])
-        if self._rehearsal.has_met_fragments:
+        if self._rehearsal.needs_results:
             self._programme.run_in_full(self._calls(self._walks()))
 
     def _walks(self) -> list[Request]:
@@ -115,7 +115,7 @@ class Rehearser:
         self._rehearsal.ladders.clear()
         with replaced(self._rehearsal, "is_wanted", lambda: False):
             survey(self._calls([Request(like.batch, prompts[0].start, like.is_padded, 1)]))
-        if self._rehearsal.has_met_fragments:
+        if self._rehearsal.needs_results:
             return
         survey(self._calls(strokes.first()))
         survey(self._calls(strokes.prefills(self._ladders("prefill"))))
