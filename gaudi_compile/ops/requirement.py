@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from gaudi_compile.errors import Unmet
+from gaudi_compile.ops.examples import Numbers
 from gaudi_compile.ops.library import FusedOp, T, define
 
 
@@ -23,3 +25,7 @@ class Requirement(FusedOp[T]):
 
     def empty_result(self: Requirement[Tensor]) -> Tensor:
         return self.condition.new_empty(0)
+
+    @classmethod
+    def examples(cls, numbers: Numbers) -> list[Requirement[Tensor]]:
+        return [Requirement(torch.ones(3, dtype=torch.bool))]

@@ -203,7 +203,8 @@ class CompiledGraph:
 
     @functools.cached_property
     def target(self) -> Target:
-        return self._find_target(self.traced.devices, self.options)
+        devices = tracing.devices(self.module) if self._shards else self.traced.devices
+        return self._find_target(devices, self.options)
 
     def __call__(self, *args: object) -> Sequence[object]:
         if arrive := requests.on_arrival.get():

@@ -25,6 +25,7 @@ _BY_REPR = (
     type(NotImplemented), torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size,
     torch.finfo, torch.iinfo,
 )  # fmt: skip
+_CACHED = type(functools.cache(int))
 _BUILT_IN = (
     types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType,
     types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType,
@@ -68,7 +69,7 @@ def _functions_in(value: object) -> Iterator[types.FunctionType]:
         yield from (*_functions_in(value.fget), *_functions_in(value.fset))
     elif isinstance(value, functools.partial | functools.partialmethod | functools.cached_property):
         yield from _functions_in(value.func)
-    elif isinstance(value, functools._lru_cache_wrapper):
+    elif isinstance(value, _CACHED):
         yield from _functions_in(value.__wrapped__)
 
 
@@ -111,7 +112,7 @@ class Describer:
             owner = getattr(x, "__self__", None)
             is_free = owner is None or type(owner).__name__.startswith(("pybind11", "PyCapsule"))
             return _name(x) if is_free else f"{_name(x)} of {self.value(owner)}"
-        if isinstance(x, types.FunctionType | functools._lru_cache_wrapper):
+        if isinstance(x, types.FunctionType | _CACHED):
             return f"{x.__qualname__} #{self._with_callees(x)[:16]}"
         return f"{self.value(type(x))}({', '.join(self._contents(x))})"
 

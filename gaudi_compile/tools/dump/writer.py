@@ -29,7 +29,16 @@ from gaudi_compile.tools.dump.folder import Folder
 FORMAT_VERSION = 1
 _COST_NOTE = "# Operations and bytes moved are bounds from a model, and not measurements.\n"
 # The passes that get no listing of their own. Their changes show in the next one that does.
-_UNLISTED = ("pin", "unify", "split_masks", "stored_fp8", "lay_out", "drop_inputs")
+_UNLISTED = (
+    "pin",
+    "pin_sides",
+    "requirements",
+    "unify",
+    "split_masks",
+    "stored_fp8",
+    "lay_out",
+    "drop_inputs",
+)
 
 
 def _costs(lowered: fx.Graph) -> dict[str, str]:

@@ -38,6 +38,6 @@ class Programme:
         plan += f"; {in_full} requests need their results, and run in full" * bool(in_full)
         self._console.print(f"gaudi_compile: {plan}", soft_wrap=True)
         self.rehearsal.builds = True
-        for call, is_blank in counted("gaudi_compile: warm-up", self._needed, self._console):
+        for call, is_blank in counted("gaudi_compile: program", self._needed, self._console):
             with under(self.rehearsal if is_blank else None):
                 call()
