@@ -1,6 +1,7 @@
 """What a start costs: with empty caches, in a second process, and for a further bucket."""
 
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -51,18 +52,26 @@ def _stopwatch() -> Iterator[Result]:
     times |= {"own": times["all"] - sum(spent), "misses": report.to_dict()["cache"]["misses"]}
 
 
-def _first(model: Any, settings: Settings, with_a_further_bucket: bool) -> Result:
-    compiled, ids = measure.ours(model), subjects.prompt(model, 1, settings.size(128))
+def _further(compiled: Any, length: int, new_tokens: int, settings: Settings) -> float:
+    """What a request's first call takes beyond its second."""
+    ids, runs = subjects.prompt(compiled, 1, length), []
+    for _ in range(2):
+        with _stopwatch() as times:
+            generate(compiled, ids, new_tokens)
+        runs.append(times["own" if settings.device == "cpu" else "all"])
+    return float(runs[0] - runs[1])
+
+
+def _first(compiled: Any, settings: Settings) -> Result:
+    ids = subjects.prompt(compiled, 1, settings.size(128))
     with _stopwatch() as result:
         result["tokens"] = generate(compiled, ids, settings.size(64)).tokens.tolist()
-    if with_a_further_bucket:  # for prefill only
-        longer, runs = subjects.prompt(model, 1, 200), []
-        for _ in range(2):
-            with _stopwatch() as times:
-                generate(compiled, longer, 4)
-            runs.append(times)
-        result |= {f"further, {name}": runs[0][name] - runs[1][name] for name in ("all", "own")}
     return result
+
+
+def _first_and_further(model: Any, settings: Settings) -> Result:
+    compiled = measure.ours(model)
+    return _first(compiled, settings) | {"further": _further(compiled, 200, 4, settings)}
 
 
 def _stock(settings: Settings) -> Result:
@@ -73,7 +82,7 @@ def _stock(settings: Settings) -> Result:
 
 
 def _ours(settings: Settings) -> Result:
-    return _first(subjects.pretrained(SMOLLM2, torch.float32, settings), settings, True)
+    return _first_and_further(subjects.pretrained(SMOLLM2, torch.float32, settings), settings)
 
 
 def _with_layers(settings: Settings, layers: int) -> Result:
@@ -81,7 +90,7 @@ def _with_layers(settings: Settings, layers: int) -> Result:
     config.num_hidden_layers = 2 if settings.tiny else layers
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.generation_config.eos_token_id = None
-    return _first(model.to(settings.device), settings, True)
+    return _first_and_further(model.to(settings.device), settings)
 
 
 def cold_start(settings: Settings) -> Result:
@@ -90,8 +99,8 @@ def cold_start(settings: Settings) -> Result:
     if settings.prepare:
         raise NothingToRecord
     (stock, stock_again), (ours, again) = (_starts(2, each, settings) for each in (_stock, _ours))
-    few, many = (_starts(1, _with_layers, settings, n)[0]["further, all"] for n in (4, 32))
-    further = ours["further, all"]
+    few, many = (_starts(1, _with_layers, settings, n)[0]["further"] for n in (4, 32))
+    further = ours["further"]
     return {
         "title": "SmolLM2-135M fp32, 1 x 128/64, first generate",
         "figures": [
@@ -113,7 +122,7 @@ def cold_start(settings: Settings) -> Result:
     }
 
 
-def _emulated(settings: Settings, layers: int, with_a_further_bucket: bool) -> Result:
+def _emulated(settings: Settings, layers: int, with_further_buckets: bool) -> Result:
     emulator.install("gaudi2")
     torch.manual_seed(0)
     config = AutoConfig.for_model(
@@ -121,7 +130,13 @@ def _emulated(settings: Settings, layers: int, with_a_further_bucket: bool) -> R
     )
     model = AutoModelForCausalLM.from_config(config).eval().to("hpu")
     model.generation_config.eos_token_id = None
-    return _first(model, settings, with_a_further_bucket)
+    compiled = measure.ours(model)
+    result, lengths = _first(compiled, settings), (260, 390, 520)
+    if with_further_buckets:  # each length is a prefill bucket, and then with steps a decode bucket
+        for stage, new_tokens in (("prefill", 1), ("decode", 3)):
+            times = [_further(compiled, n, new_tokens, settings) for n in lengths]
+            result[stage] = statistics.median(times)
+    return result
 
 
 def emulated_start(settings: Settings) -> Result:
@@ -136,10 +151,16 @@ def emulated_start(settings: Settings) -> Result:
             figure("8 layers, first generate: first process, s", first["own"]),
             figure("8 layers, first generate: second process, s", second["own"]),
             figure("second over first", second["own"] / first["own"], at_most=0.2),
-            figure("a further bucket, 4 layers, s", few["further, own"]),
+            figure("a further prefill bucket, 32 layers, s", many["prefill"]),
             figure(
-                "a further bucket, 32 over 4 layers",
-                many["further, own"] / few["further, own"],
+                "a further prefill bucket, 32 over 4 layers",
+                many["prefill"] / few["prefill"],
+                at_most=1.5,
+            ),
+            figure("a further decode bucket, 32 layers, s", many["decode"]),
+            figure(
+                "a further decode bucket, 32 over 4 layers",
+                many["decode"] / few["decode"],
                 at_most=1.5,
             ),
         ],

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import fx
 
+from gaudi_compile.caches import CACHES
 from gaudi_compile.compat.operators import (
     OpOverload,
     schema_of,
@@ -108,7 +109,7 @@ def op_of(node: fx.Node) -> Callable[..., Any]:
 
 def op_name(node: fx.Node) -> str:
     packet = getattr(node.target, "overloadpacket", node.target)
-    return getattr(packet, "__name__", str(packet))
+    return getattr(packet, "__name__", None) or str(packet)
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -117,12 +118,15 @@ def is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in node.target.tags or op_name(node) in _ALSO_POINTWISE
 
 
+_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_SOMETIMES_RANDOM = (aten.scaled_dot_product_attention, *_DROPOUTS)
+_pure = CACHES.add("pure ops", set[object]())  # asked of every node, several times for each bucket
+
+
 def is_random(node: fx.Node) -> bool:
     if is_op(node, aten.scaled_dot_product_attention):
         return arguments(node)["dropout_p"] != 0
-    if is_op(
-        node, aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout
-    ):
+    if is_op(node, *_DROPOUTS):
         return bool(node.args[1] and node.args[2])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -161,9 +165,14 @@ def has_effect(node: fx.Node) -> bool:
     """Whether the node must run even though nothing uses it."""
     if node.op != "call_function":
         return node.op != "get_attr"
+    if node.target in _pure:
+        return False
     if is_collective(node) or op_name(node) == "at_true_sizes":
         return True
-    return is_mutation(node) or is_random(node) or op_name(node).startswith("_assert")
+    found = is_mutation(node) or is_random(node) or op_name(node).startswith("_assert")
+    if not found and isinstance(node.target, OpOverload) and not is_op(node, *_SOMETIMES_RANDOM):
+        _pure.add(node.target)
+    return found
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:

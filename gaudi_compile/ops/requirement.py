@@ -26,6 +26,6 @@ class Requirement(FusedOp[T]):
     def empty_result(self: Requirement[Tensor]) -> Tensor:
         return self.condition.new_empty(0)
 
-    @classmethod
-    def examples(cls, numbers: Numbers) -> list[Requirement[Tensor]]:
+    @staticmethod
+    def examples(draw: Numbers) -> list[Requirement[Tensor]]:
         return [Requirement(torch.ones(3, dtype=torch.bool))]

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import fx
 
+from gaudi_compile.caches import CACHES
 from gaudi_compile.ir import facts, origin, spec
 from gaudi_compile.ir.nodes import has_effect
 
@@ -35,10 +36,17 @@ class _Name(str):
     __repr__ = str.__str__
 
 
+@CACHES.memo(4096)
+def _name_of(target: object) -> str:
+    return str(target)
+
+
 def describe(inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], outputs: Sequence[Any]) -> str:
     names = {node: _Name(f"%{index}") for index, node in enumerate([*inputs, *nodes])}
     lines = [repr(spec(n) if n.op == "placeholder" else spec(n).like()) for n in inputs]
-    lines += [f"{n.target}{fx.map_arg((n.args, n.kwargs), names.__getitem__)}" for n in nodes]
+    lines += [
+        f"{_name_of(n.target)}{fx.map_arg((n.args, n.kwargs), names.__getitem__)}" for n in nodes
+    ]
     return "\n".join([*lines, repr(fx.map_arg(list(outputs), names.__getitem__))])
 
 

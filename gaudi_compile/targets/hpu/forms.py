@@ -11,7 +11,6 @@ import torch
 from torch import fx
 
 from gaudi_compile.compat.operators import OpOverload
-from gaudi_compile.compat.trees import tree_map_only
 from gaudi_compile.ir import Spec, spec
 from gaudi_compile.ops import (
     FUSED,
@@ -59,7 +58,7 @@ def _features(**flags: object) -> tuple[str, ...]:
 
 def form_of(node: fx.Node) -> KernelForm | None:
     """The form that a fused op of a static graph uses; ``None`` if it uses no kernel."""
-    call = FUSED[node.target](*tree_map_only(fx.Node, spec, node.args), **node.kwargs)
+    call = FUSED[node.target](*fx.map_arg(node.args, spec), **node.kwargs)
     if isinstance(call, Dequantize):
         kernel = _overload("cast_from_fp8", call.scale)
         return None if call.scale.shape else KernelForm(call.op, kernel, call.dtype)
