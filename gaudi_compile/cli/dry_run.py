@@ -64,6 +64,12 @@ class _DryTarget:
             self.lower(region)
         return _never_run
 
+    def code_depends_on(self) -> str | None:
+        return None
+
+    def load(self, source: str) -> Kernel:
+        raise NotImplementedError("it keeps no code")
+
     def launcher(self, options: Options, has_peers: bool) -> Launcher:
         return Launcher()
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -37,7 +38,7 @@ def _compile(
 
 def inductor(
     module: fx.GraphModule, specs: Sequence[TensorLike], settings: Mapping[str, Any], tag: str
-) -> Any:
+) -> Generated:
     """Compile ``module`` with Inductor, for a list of inputs like ``specs``.
 
     Its outputs must share storage with no input and no other output. AOTAutograd's wrappers then
@@ -49,13 +50,15 @@ def inductor(
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    generated = []
+    generated, sources, building = [], [], Building()
     compiler_probe.wait()
 
     def inner(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         code: Any = compile_fx_inner(graph, inputs, **kwargs)
         if len(inputs) == len(specs) and _result_count(graph) == _result_count(module):
             generated.append(getattr(code, "current_callable", code))
+            if not getattr(code, "constants", True) and not getattr(code, "frozen_param_names", 0):
+                sources.append(code.source_code)
         return code
 
     def backend(graph: fx.GraphModule, inputs: Any) -> Any:
@@ -64,11 +67,55 @@ def inductor(
             torch._functorch.config.patch(enable_autograd_cache=False),
             config.patch(cache_key_tag=config.cache_key_tag + tag),
             inductor_cache.checked(),
+            building.in_the_background(),
         ):
             return compile_fx(graph, inputs, inner_compile=inner, config_patches=dict(settings))
 
     wrapped = _compile(backend, module, specs)
-    return generated[0] if len(generated) == 1 else lambda inputs: wrapped(*inputs)
+    run = generated[0] if len(generated) == 1 else lambda inputs: wrapped(*inputs)
+    source = sources[0] if len(generated) == 1 and len(sources) == 1 else None
+    return Generated(building, run, source)
+
+
+def from_source(source: str) -> Generated:
+    """What ``inductor`` gave in another process, with none of its work."""
+    from torch._inductor.codecache import PyCodeCache
+
+    compiler_probe.wait()
+    building = Building()
+    with inductor_cache.checked(), building.in_the_background():
+        return Generated(building, PyCodeCache.load(source).call, source)
+
+
+@dataclass(frozen=True)
+class Generated:
+    building: Building
+    function: Callable[..., Any]
+    source: str | None  # if it needs nothing else
+
+    def once_built(self) -> Callable[..., Any]:
+        self.building.wait()
+        return self.function
+
+
+class Building:
+    """Lets the C++ compiler go on while Inductor writes the next region's code."""
+
+    def __init__(self) -> None:
+        self._waits: list[Callable[[], object]] = []
+
+    @contextmanager
+    def in_the_background(self) -> Iterator[None]:
+        from torch._inductor.async_compile import AsyncCompile
+
+        wait = AsyncCompile.wait
+        with replaced(AsyncCompile, "wait", lambda *args: self._waits.append(partial(wait, *args))):
+            yield
+
+    def wait(self) -> None:
+        for wait in self._waits:
+            wait()
+        self._waits = []
 
 
 def _result_count(module: fx.GraphModule) -> int:

@@ -22,6 +22,13 @@ class _Builder(Protocol):
     def get_target_file_path(self) -> str: ...
 
 
+def settings() -> str:
+    """Those that its own cache is keyed on."""
+    from torch._inductor import config
+
+    return str(sorted(config.save_config_portable().items()))
+
+
 @contextmanager
 def checked() -> Iterator[None]:
     from torch._inductor import codecache

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from gaudi_compile.caches import CACHES
+from gaudi_compile.compiler.disk.entries import kernel_for
+from gaudi_compile.compiler.disk.folder import Folder
 from gaudi_compile.ir import outputs
 from gaudi_compile.passes import pipeline
 from gaudi_compile.passes.outline import Region, describe
@@ -28,13 +30,15 @@ _programs = CACHES.add("programs", weakref.WeakValueDictionary[object, "Program"
 _regions = CACHES.add("regions", weakref.WeakValueDictionary[object, _Compiled]())
 
 
-def program_for(graph: fx.Graph, target: Target, by_layer: bool) -> Program:
+def program_for(
+    graph: fx.Graph, target: Target, by_layer: bool, folder: Folder | None = None
+) -> Program:
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     text = describe(graph.find_nodes(op="placeholder"), nodes, outputs(graph))
     key = (target, _torch_settings(), by_layer, text)
     program = _programs.get(key)
     if program is None:
-        program = _programs[key] = Program(graph, target, by_layer)
+        program = _programs[key] = Program(graph, target, by_layer, folder)
         events.program_built()
     return program
 
@@ -52,16 +56,18 @@ def forget_programs() -> None:
     CACHES.clear("programs", "regions")
 
 
-def compiled_region(region: Region, target: Target) -> _Compiled:
+def compiled_region(region: Region, target: Target, folder: Folder | None = None) -> _Compiled:
     key = (target, _torch_settings(), region.text)
     compiled = _regions.get(key)
     if compiled is None:
-        compiled = _regions[key] = _Compiled(target.compile(region))
+        compiled = _regions[key] = _Compiled(kernel_for(folder, region, target, _torch_settings()))
     return compiled
 
 
 class Program:
-    def __init__(self, graph: fx.Graph, target: Target, by_layer: bool) -> None:
+    def __init__(
+        self, graph: fx.Graph, target: Target, by_layer: bool, folder: Folder | None
+    ) -> None:
         regions = pipeline.run(Outlining(graph, by_layer)).regions
         placeholders = graph.find_nodes(op="placeholder")
         values = [*placeholders, *(node for region in regions for node in region.outputs)]
@@ -73,7 +79,7 @@ class Program:
             if slot >= len(placeholders) and slot not in self._results:
                 freed[index].append(slot)
         self._steps = [
-            (compiled_region(region, target), [slots[node] for node in region.inputs], dead)
+            (compiled_region(region, target, folder), [slots[node] for node in region.inputs], dead)
             for region, dead in zip(regions, freed, strict=True)
         ]
 

@@ -461,7 +461,8 @@ class PlanRunner:
         by_layer = self._options.regional
         if by_layer is None:
             by_layer = self._target.prefers_layers(self.plan.is_decode)
-        program = program_for(graph, self._target, by_layer)
+        stored = self.setting.stored
+        program = program_for(graph, self._target, by_layer, stored.folder if stored else None)
         programs.append((graph, program))
         run = self.launcher.launch(program, graph, access, self.plan.is_decode)
         for tool in self.setting.tools:

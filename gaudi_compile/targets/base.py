@@ -135,6 +135,11 @@ class Target(Protocol):
 
     def compile(self, region: Region) -> Kernel: ...
 
+    def code_depends_on(self) -> str | None:
+        """Beside the region. If not ``None``, a kernel may have a ``source`` for ``load``."""
+
+    def load(self, source: str) -> Kernel: ...
+
     def launcher(self, options: Options, has_peers: bool) -> Launcher:
         """Raises ``ConfigError`` if the options ask for a way of launching that it lacks."""
 

@@ -81,6 +81,17 @@ def test_a_loaded_plan_serves_further_buckets(tmp_path, device):
     assert found == {"trace": ["hit"], "plan": ["hit"], "program": ["hit", "miss"]}
 
 
+@pytest.mark.codegen
+def test_generated_code_is_kept(tmp_path, monkeypatch):
+    x = randn(3, 7)
+    for wanted in ("miss", "hit"):
+        restart()
+        with gaudi_compile.record() as report:
+            assert_close(gaudi_compile.compile(lambda x: x.sin(), cache_dir=tmp_path)(x), x.sin())
+        assert outcomes(report)["code"] == [wanted]
+        monkeypatch.setattr("gaudi_compile.compat.backends.inductor", None)
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda x: x[:-9], lambda x: b"", lambda x: x[:-20] + bytes(20), lambda x: x[:64] + b"[1]\n"],

@@ -1,4 +1,4 @@
-"""Keeps plans and padded programs, each under all that its passes read."""
+"""Keeps plans, padded programs and generated code, each under all that its passes read."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ from gaudi_compile.ir.plan import Captured, Plan
 from gaudi_compile.ir.spec import is_symbolic
 from gaudi_compile.options import Options
 from gaudi_compile.passes import pipeline
+from gaudi_compile.passes.outline import Region
 from gaudi_compile.passes.stages import Specialising
 from gaudi_compile.quant import ranges
 from gaudi_compile.quant.settings import measurements_of
 from gaudi_compile.quant.wrapper import PackedTensor
 from gaudi_compile.report import events
-from gaudi_compile.targets import Capabilities
+from gaudi_compile.targets import Capabilities, Kernel, Target
 
 Made = TypeVar("Made")
 
@@ -113,6 +114,25 @@ def plan_for(
     plan, warnings = with_warnings(make)
     checksum = folder.store(key, str(plan.equalities), dumps((plan, warnings)))
     return plan, StoredPlan(folder, checksum) if checksum else None
+
+
+def kernel_for(folder: Folder | None, region: Region, target: Target, settings: object) -> Kernel:
+    depends_on = folder and target.code_depends_on()
+    if not folder or not depends_on:
+        return target.compile(region)
+    context = {
+        "the processor, or Inductor's config": digest(depends_on),
+        "a setting of torch": str(settings),
+    }
+    key = Key("code", "", digest(region.text), context)
+    found, reason = folder.find(key, lambda entry: target.load(entry.value))
+    if found:
+        return found
+    events.cache_used(key.kind, key.name, "miss", reason)
+    kernel = target.compile(region)
+    if source := getattr(kernel, "source", None):
+        folder.store(key, "", dumps(source))
+    return kernel
 
 
 def with_warnings(make: Callable[[], Made]) -> tuple[Made, list[str]]:

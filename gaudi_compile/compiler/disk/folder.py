@@ -34,7 +34,9 @@ from gaudi_compile.targets import attempt
 
 Found = TypeVar("Found")
 MOST_TRIED = 32  # entries, for one call
-_OURS = re.compile(r"(trace|plan|program)-[0-9a-f-]+\.entry|writing-\w+\.entry|recipes-[0-9a-f]+")
+_OURS = re.compile(
+    r"(trace|plan|program|code)-[0-9a-f-]+\.entry|writing-\w+\.entry|recipes-[0-9a-f]+"
+)
 _ABANDONED_SECONDS = 3600
 
 

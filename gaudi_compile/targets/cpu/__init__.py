@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from gaudi_compile.compat import backends
+from gaudi_compile.compat import backends, inductor_cache
 from gaudi_compile.ir import aten, is_op
 from gaudi_compile.ir.nodes import is_view, specs
 from gaudi_compile.ir.plan import Plan
@@ -95,6 +95,15 @@ class CpuTarget:
         settings = {**_INDUCTOR_SETTINGS, "emulate_precision_casts": rounds}
         lowered, specs = self.lower(region), input_specs(region)
         return GeneratedKernel(backends.inductor(lowered, specs, settings, kernels.load()))
+
+    def code_depends_on(self) -> str | None:
+        if not self.generates_code:
+            return None
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return f"{kernels.load()} {vectors} {inductor_cache.settings()}"
+
+    def load(self, source: str) -> Kernel:
+        return GeneratedKernel(backends.from_source(source))
 
 
 def _is_widened_again(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gaudi_compile.compat import backends
 from gaudi_compile.compat.generated_code import Generated, with_kernels_called_by
 from gaudi_compile.targets.driver import Driver, SizedRun
 from gaudi_compile.targets.launcher import SameInputs
@@ -33,8 +34,12 @@ def _call(address: int, *tensors: Tensor) -> None:
 class GeneratedKernel:
     """A region's generated function. While a tape records, its C++ kernels are called as ops."""
 
-    def __init__(self, generated: Generated) -> None:
-        self._generated = generated
+    def __init__(self, code: backends.Generated) -> None:
+        self._once_built, self.source = code.once_built, code.source
+
+    @functools.cached_property
+    def _generated(self) -> Generated:
+        return self._once_built()
 
     @functools.cached_property
     def _twin(self) -> Generated | None:

@@ -58,7 +58,8 @@ def _features(**flags: object) -> tuple[str, ...]:
 
 def form_of(node: fx.Node) -> KernelForm | None:
     """The form that a fused op of a static graph uses; ``None`` if it uses no kernel."""
-    call = FUSED[node.target](*fx.map_arg(node.args, spec), **node.kwargs)
+    likes = fx.map_arg(node.args, spec)  # type: ignore[arg-type]
+    call = FUSED[node.target](*likes, **node.kwargs)
     if isinstance(call, Dequantize):
         kernel = _overload("cast_from_fp8", call.scale)
         return None if call.scale.shape else KernelForm(call.op, kernel, call.dtype)

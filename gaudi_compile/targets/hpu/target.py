@@ -109,6 +109,12 @@ class HpuTarget:
     def safe_ops(self) -> Lowerings:
         return SAFE_OPS
 
+    def code_depends_on(self) -> str | None:
+        return None
+
+    def load(self, source: str) -> Kernel:
+        raise NotImplementedError("it keeps no code")
+
     def launcher(self, options: Options, has_peers: bool) -> Launcher:
         if self.is_lazy and options.hpu_graphs is not False:
             return GraphLauncher(options, has_peers)
