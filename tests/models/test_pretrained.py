@@ -47,7 +47,7 @@ def test_a_vision_language_model_gives_the_stock_text():
     for colour, size in (("red", (300, 200)), ("blue", (240, 320))):
         image = Image.new("RGB", size, "white")
         ImageDraw.Draw(image).ellipse((40, 30, 180, 170), colour)
-        parts = [{"type": "image", "image": image}, {"type": "text", "text": "What is this?"}]
+        parts = [{"type": "image", "image": image}, {"type": "text", "text": "Which color?"}]
         inputs = processor.apply_chat_template(
             [{"role": "user", "content": parts}], add_generation_prompt=True, tokenize=True,
             return_dict=True, return_tensors="pt",

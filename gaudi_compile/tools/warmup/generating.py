@@ -68,22 +68,15 @@ class Rehearser:
 
     def survey(self, warmed: Warmed) -> None:
         model, options, given = self._model, self._options, self._given
-        if given.needs_results(model, options):
-            return self._programme.run_in_full(self._calls(self._walks()))
-        if options.release_weights:  # the first call changes the weights, and so its own graph
-            with replaced(self._rehearsal, "is_wanted", lambda: False):
-                self._programme.survey(self._calls([Request(1, 2, False, 1)]))
         if given.has_strokes(model, options):
-            for batch, is_padded in itertools.product(
-                batches_for(options, given.batches), (False, True)
-            ):
+            if options.release_weights:  # the first call changes the weights, and so its own graph
+                with replaced(self._rehearsal, "is_wanted", lambda: False):
+                    self._programme.survey(self._calls([Request(1, 2, False, 1)]))
+            batches = batches_for(options, given.batches)
+            for batch, is_padded in itertools.product(batches, (False, True)):
                 if not self._rehearsal.needs_results:
                     self._by_strokes(warmed, Request(batch, 0, is_padded, 1))
-        else:
-            for call in self._calls(self._walks()):
-                if not self._rehearsal.needs_results:
-                    self._programme.survey([call])
-        if self._rehearsal.needs_results:
+        if self._rehearsal.needs_results or not given.has_strokes(model, options):
             self._programme.run_in_full(self._calls(self._walks()))
 
     def _walks(self) -> list[Request]:
