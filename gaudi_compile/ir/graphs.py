@@ -104,3 +104,17 @@ def merge_repeats(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
                 graph.erase_node(node)
                 merged[node] = first
     return merged
+
+
+def boundary(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """What these nodes read from outside, and those of them that are read outside."""
+    inside = set(nodes)
+    used = (source for node in nodes for source in node.all_input_nodes)
+    given = list(dict.fromkeys(source for source in used if source not in inside))
+    return given, [node for node in nodes if not inside.issuperset(node.users)]
+
+
+class Name(str):
+    """Stands for a node in the text of a call. It has no quotes, unlike a string argument."""
+
+    __repr__ = str.__str__

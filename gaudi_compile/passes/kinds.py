@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from gaudi_compile.compat import tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.ir import Spec, facts, origin, outputs, spec
-from gaudi_compile.ir.graphs import inputs
+from gaudi_compile.ir.graphs import Name, boundary, inputs
 from gaudi_compile.ir.nodes import is_tensor
 
 # Of a traced node: the node that made its storage, or `None` if that came from outside its run.
@@ -35,13 +35,10 @@ class Run:
     @classmethod
     def of(cls, nodes: Sequence[fx.Node], describe: Describe | None = None) -> Run:
         """With no ``describe``, it is the only one of its kind."""
-        inside = set(nodes)
-        used = (source for node in nodes for source in node.all_input_nodes)
-        given = list(dict.fromkeys(source for source in used if source not in inside))
-        made = [node for node in nodes if not inside.issuperset(node.users)]
+        given, made = boundary(nodes)
         if describe is None:
             return cls(nodes, given, made, object())
-        places = {node: _Place(f"%{at}") for at, node in enumerate([*given, *nodes])}
+        places = {node: Name(f"%{at}") for at, node in enumerate([*given, *nodes])}
         # As text, since 1, 1.0 and True are equal but are different arguments.
         calls = [(n.op, n.target, repr(fx.map_arg((n.args, n.kwargs), places.get))) for n in nodes]
         kind = (*calls, *map(places.get, made))
@@ -50,10 +47,6 @@ class Run:
 
 # What else must be equal in the inputs and the nodes of two runs.
 Describe = Callable[[Sequence[fx.Node], Sequence[fx.Node]], Hashable]
-
-
-class _Place(str):
-    __repr__ = str.__str__
 
 
 def layers_in(

@@ -13,6 +13,7 @@ from torch import fx
 
 from gaudi_compile.caches import CACHES
 from gaudi_compile.ir import facts, origin, spec
+from gaudi_compile.ir.graphs import Name, boundary
 from gaudi_compile.ir.nodes import has_effect
 
 
@@ -25,15 +26,8 @@ class Region:
 
     @classmethod
     def of(cls, nodes: Sequence[fx.Node]) -> Region:
-        inside = set(nodes)
-        used = (source for node in nodes for source in node.all_input_nodes)
-        inputs = list(dict.fromkeys(source for source in used if source not in inside))
-        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        inputs, outputs = boundary(nodes)
         return cls(list(nodes), inputs, outputs, describe(inputs, nodes, outputs))
-
-
-class _Name(str):
-    __repr__ = str.__str__
 
 
 @CACHES.memo(4096)
@@ -42,7 +36,7 @@ def _name_of(target: object) -> str:
 
 
 def describe(inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], outputs: Sequence[Any]) -> str:
-    names = {node: _Name(f"%{index}") for index, node in enumerate([*inputs, *nodes])}
+    names = {node: Name(f"%{index}") for index, node in enumerate([*inputs, *nodes])}
     lines = [repr(spec(n) if n.op == "placeholder" else spec(n).like()) for n in inputs]
     lines += [
         f"{_name_of(n.target)}{fx.map_arg((n.args, n.kwargs), names.__getitem__)}" for n in nodes

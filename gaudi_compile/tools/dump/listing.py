@@ -13,16 +13,13 @@ from gaudi_compile.compat.operators import (
     OpOverload,
 )
 from gaudi_compile.ir import Origin, Spec, facts, origin
+from gaudi_compile.ir.graphs import Name
 from gaudi_compile.ir.nodes import op_name
 
 
 class Line(NamedTuple):
     text: str
     origin: Origin
-
-
-class _Name(str):
-    __repr__ = str.__str__
 
 
 def full_op_name(node: fx.Node) -> str:
@@ -61,7 +58,7 @@ def lines(nodes: Iterable[fx.Node], notes: Mapping[str, str] | None = None) -> l
 
 
 def _statement(node: fx.Node) -> str:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _Name(source.name))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: Name(source.name))
     if node.op == "output":
         return f"return {args[0]!r}"
     if node.op != "call_function":
