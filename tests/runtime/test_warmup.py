@@ -94,6 +94,9 @@ def test_after_warm_up_200_chat_turns_compile_nothing(case, device, capsys):
 
 
 def test_warm_up_runs_no_program_twice_and_takes_no_step_that_it_can_skip(device, monkeypatch):
+    # The self-check launches each form of attention once in a process: let another model cause it.
+    other = one_layer(device, max_position_embeddings=4096, intermediate_size=40)
+    gaudi_compile.warmup(compiled(other), [1], [32], 40, chats=False)
     model, runs = compiled(one_layer(device, max_position_embeddings=4096)), []
     run = program.Program.__call__
     monkeypatch.setattr(program.Program, "__call__", lambda *a: runs.append(a[0]) or run(*a))
@@ -102,7 +105,7 @@ def test_warm_up_runs_no_program_twice_and_takes_no_step_that_it_can_skip(device
     assert len(runs) == len(set(runs)) == report.to_dict()["programs"]
     assert report.to_dict()["decode_loop"]["steps"] < 100
     if counts and not is_lazy():
-        assert counts.fused["sdpa_recomp_fwd"] <= 2  # by the self-check
+        assert counts.fused["sdpa_recomp_fwd"] == 0
     with gaudi_compile.record() as report, watching(device) as counts:
         generate(model, batch([30], device), 3)
     assert report.to_dict()["programs"] == 0
