@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from gaudi_compile import targets
 from gaudi_compile.compat import (
+    cache_symbols,
     device_guard,
     dynamic_axes,
     early_options,
@@ -56,6 +57,7 @@ HOOKS: dict[Callable[[], None], str] = {
     stored_graphs.install: stored_graphs.WITHOUT,  # before the next, so that it runs inside that
     frames.install: "Dynamo's limit of 8 recompiles applies, and past it calls run eagerly",
     dynamic_axes.install: "Dynamo will trace more graphs than it needs to",
+    cache_symbols.install: "the trace of a decode step takes longer",
     uncompiled.install: "code that Dynamo gives up on runs uncompiled with no warning",
     methods.install: "methods such as generate() run the model, or parts of it, uncompiled",
     threads.install: "a method that works in a thread of its own runs the model uncompiled",

@@ -21,8 +21,9 @@ from gaudi_compile.ir.plan import Plan
 from gaudi_compile.options import Options
 from gaudi_compile.passes.lower import Lowerings
 from gaudi_compile.passes.outline import Region
+from gaudi_compile.runtime.call import Call
 from gaudi_compile.runtime.graph import CompiledGraph
-from gaudi_compile.runtime.runner import Call, PlanRunner
+from gaudi_compile.runtime.runner import PlanRunner
 from gaudi_compile.runtime.tool import PlanCall, Tool
 from gaudi_compile.targets import Capabilities, Kernel, KernelChoice, Target, target_for
 from gaudi_compile.targets.cost import ProgramCost, program_cost

@@ -24,6 +24,7 @@ from gaudi_compile.compat.tracing import TensorLike, example_values, static_fake
 from gaudi_compile.report.events import warn_once
 
 Result = TypeVar("Result")
+_EXTERN_KERNELS = "from torch._inductor.select_algorithm import extern_kernels\n"
 _AS_EAGER = {"fallback_random": True}
 
 
@@ -83,8 +84,10 @@ def from_source(source: str) -> Generated:
 
     compiler_probe.wait()
     building = Building()
+    # This import takes half a second, and most code has no use for it.
+    loaded = source if "extern_kernels." in source else source.replace(_EXTERN_KERNELS, "")
     with inductor_cache.checked(), building.in_the_background():
-        return Generated(building, PyCodeCache.load(source).call, source)
+        return Generated(building, PyCodeCache.load(loaded).call, source)
 
 
 @dataclass(frozen=True)
@@ -106,9 +109,14 @@ class Building:
 
     @contextmanager
     def in_the_background(self) -> Iterator[None]:
-        from torch._inductor.async_compile import AsyncCompile
+        try:
+            from torch._inductor.async_compile import AsyncCompile
 
-        wait = AsyncCompile.wait
+            wait = AsyncCompile.wait
+        except (AttributeError, ImportError):
+            warn_once("this version of torch lacks a hook, so regions are built one at a time")
+            yield
+            return
         with replaced(AsyncCompile, "wait", lambda *args: self._waits.append(partial(wait, *args))):
             yield
 

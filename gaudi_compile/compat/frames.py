@@ -59,12 +59,14 @@ def install() -> None:
         for listener in BEFORE_TRACE:
             listener()
         config = torch._dynamo.config
-        limits = {
+        limits: dict[str, object] = {
             "recompile_limit": max(config.recompile_limit, RECOMPILE_LIMIT),
             "accumulated_recompile_limit": max(
                 config.accumulated_recompile_limit, 4 * RECOMPILE_LIMIT
             ),
         }
+        if getattr(config, "side_effect_replay_policy", None) == "info":
+            limits["side_effect_replay_policy"] = "silent"  # it formats a stack for each, for a log
         before, _state.ours = tracing_for_us(), True
         try:
             with config.patch(limits), convert_frame.compile_lock, rare_collections():

@@ -97,6 +97,11 @@ def count_forward_hooks(model: torch.nn.Module) -> int:
     return sum(len(module._forward_hooks) for module in model.modules())
 
 
+def has_users_hooks(module: torch.nn.Module) -> bool:
+    homes = (str(getattr(hook, "__module__", "")) for hook in hooks_run_by(module))
+    return not all(home.startswith("transformers.") for home in homes)
+
+
 def hooks_run_by(module: torch.nn.Module) -> list[object]:
     """The forward hooks that matter in a call of the module, the global ones among them."""
     found = [getattr(module, name) for name in _FORWARD]

@@ -21,7 +21,7 @@ from gaudi_compile.report.events import warn_once
 
 Number = int | torch.SymInt
 _NUMBER = re.compile(r"'t(\d+)'")
-_PLUMBING = (
+PLUMBING = (  # the folders of torch and of this package
     os.path.join(os.path.dirname(torch.__file__), ""),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
@@ -51,7 +51,7 @@ class TracedFrame:
         for frame, _ in traceback.walk_stack(None):
             if frame.f_code is below:
                 break
-            if not frame.f_code.co_filename.startswith(_PLUMBING):
+            if not frame.f_code.co_filename.startswith(PLUMBING):
                 others.append((frame.f_code.co_filename, frame.f_code.co_name))
         return others in ([], [self.function])
 

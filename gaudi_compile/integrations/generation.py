@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import early_options
 from gaudi_compile.compat.compiled_options import compiled_options
-from gaudi_compile.compat.module_hooks import hooks_run_by
+from gaudi_compile.compat.module_hooks import has_users_hooks
 from gaudi_compile.compat.operators import script_as
 from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.errors import StockStep
@@ -226,8 +226,7 @@ def _request_of(names: dict[str, Any]) -> Request:
 
 
 def _shows_cache_to_a_hook(module: torch.nn.Module) -> bool:
-    homes = (getattr(hook, "__module__", None) or "" for hook in hooks_run_by(module))
-    if all(home.startswith("transformers.") for home in homes):
+    if not has_users_hooks(module):
         return False
     taken = inspect.signature(module.forward).parameters.values()
     return any(each.name in CACHE_NAMES or each.kind is each.VAR_KEYWORD for each in taken)

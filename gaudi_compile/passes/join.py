@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from gaudi_compile.ir import Builder, Origin, Spec, aten, facts, outputs, spec
-from gaudi_compile.ir.graphs import copy_of, inputs, outputs_by_role, set_outputs
+from gaudi_compile.ir.graphs import inputs, outputs_by_role, set_outputs
 from gaudi_compile.ir.nodes import operand
 from gaudi_compile.ir.roles import LoopSlab, Recurrent, Role, TrueSizes
 
@@ -40,9 +40,8 @@ class Joint:
         return {LOGITS: self.logits, **read, **made}
 
 
-def join(model: fx.Graph, joint: Joint) -> fx.Graph:
+def join(graph: fx.Graph, joint: Joint) -> None:
     """The slabs follow the model's inputs, and the ending's true sizes follow the model's."""
-    graph = copy_of(model)
     given: dict[Role, fx.Node] = {facts.role(node): node for node in inputs(graph)}
     (logits,), end = outputs(graph), graph.output_node()
     facts.origin.set(end, Origin())
@@ -76,7 +75,6 @@ def join(model: fx.Graph, joint: Joint) -> fx.Graph:
     for target, value in stores.items():
         b.call(aten.copy_.default, target, value, like=spec(target))
     set_outputs(graph, {})
-    return graph
 
 
 def _hold_states_past_the_end(graph: fx.Graph, status: fx.Node) -> None:

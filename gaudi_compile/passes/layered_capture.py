@@ -1,6 +1,6 @@
 """Captures one layer of each kind in Dynamo's graph, and copies it for the others.
 
-Each layer's cache has symbols of its own there, so a copy also renames symbols.
+A layer's cache may have symbols of its own there, so a copy also renames symbols.
 """
 
 from __future__ import annotations

@@ -88,10 +88,11 @@ def _state_known_values(s: Specialising) -> None:
         facts.result_specs.set(node, replace(spec(node), known_value=s.known.get(facts.role(node))))
 
 
-def _join(s: Specialising) -> object:
+def _join(s: Specialising) -> None:
     if s.joint and s.padded.unpadded:
         raise StockStep(f"an op runs by itself between programs: {s.padded.unpadded[0].reason}")
-    return replace(s.padded, graph=join(s.padded.graph, s.joint)) if s.joint else s.padded
+    if s.joint:
+        join(s.padded.graph, s.joint)
 
 
 def _own_results(s: Lowering) -> None:
@@ -151,7 +152,7 @@ PASSES: list[Pass[Any]] = [
     #
     Pass(Specialising, "pad", _pad, "padded"),
     Pass(Specialising, "known_values", _state_known_values),
-    Pass(Specialising, "join", _join, "padded"),
+    Pass(Specialising, "join", _join),
     Pass(Specialising, "name_results", lambda s: name_each_result(s.padded.graph)),
     Pass(Specialising, "split", lambda s: split(s.padded), "parts"),
     #

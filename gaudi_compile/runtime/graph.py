@@ -33,7 +33,8 @@ from gaudi_compile.quant import ranges
 from gaudi_compile.report import GraphReport, Refusal, events
 from gaudi_compile.report.notes import GraphNotes
 from gaudi_compile.runtime import fallback, requests, retraces
-from gaudi_compile.runtime.runner import PlanRunner, Setting
+from gaudi_compile.runtime.plan_buckets import Setting
+from gaudi_compile.runtime.runner import PlanRunner
 from gaudi_compile.runtime.tool import PlanCall, Tool
 from gaudi_compile.targets import Target, target_for
 

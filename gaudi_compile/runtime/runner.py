@@ -1,106 +1,36 @@
-"""Runs a plan: finds a call's bucket, builds its program once, and binds tensors by their roles."""
+"""Runs a plan: finds a call's bucket, and binds tensors by their roles."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from gaudi_compile.compat import tracing
-from gaudi_compile.compat.traced_frame import TracedFrame
 from gaudi_compile.compiler.bucketing import Bucketing, Ladders
-from gaudi_compile.compiler.disk.entries import StoredPlan
-from gaudi_compile.compiler.kernel_use import report_kernels
-from gaudi_compile.compiler.program import Program, forget_programs, program_for
-from gaudi_compile.distributed.peers import Alone
-from gaudi_compile.errors import StockStep, Unsupported
-from gaudi_compile.ir import Size, outputs, spec
+from gaudi_compile.errors import StockStep
+from gaudi_compile.ir import Size
 from gaudi_compile.ir.arithmetic import evaluator
 from gaudi_compile.ir.evaluate import evaluate
-from gaudi_compile.ir.nodes import refusal, sizes_in
+from gaudi_compile.ir.nodes import sizes_in
 from gaudi_compile.ir.plan import CacheGroup, Plan, exact_symbols
 from gaudi_compile.ir.sizes import Formulas, SizeValues
 from gaudi_compile.ir.spec import is_symbolic
-from gaudi_compile.options import Options
-from gaudi_compile.passes import pipeline
 from gaudi_compile.passes.join import Joint
-from gaudi_compile.passes.stages import Specialising
 from gaudi_compile.quant.bindings import QuantBindings
-from gaudi_compile.report import events
-from gaudi_compile.report.notes import GraphNotes
-from gaudi_compile.runtime import memory, parts, rehearsal, requests, results, states
+from gaudi_compile.runtime import memory, rehearsal, requests, results, states
 from gaudi_compile.runtime.batch_parts import BatchParts
+from gaudi_compile.runtime.call import Bucket, Call
 from gaudi_compile.runtime.extents import visible_columns
-from gaudi_compile.runtime.owners import Owner, owner_of
-from gaudi_compile.runtime.rehearsal import Rehearsal
-from gaudi_compile.runtime.signature import Shapes, Signature
+from gaudi_compile.runtime.owners import owner_of
+from gaudi_compile.runtime.plan_buckets import PlanBuckets, Setting
+from gaudi_compile.runtime.signature import Signature
 from gaudi_compile.runtime.slabs import Lengths, OpenSlabs, holding
-from gaudi_compile.runtime.tool import Tool
-from gaudi_compile.targets import Target
-from gaudi_compile.targets.driver import SizedRun
-from gaudi_compile.targets.launcher import Access, Lease, Run
-
-MOST_BUCKETS = 1024  # programs that one plan keeps; past it the oldest goes
-_AT_TRUE_SIZES = "one op runs by itself at its true sizes, between bucketed programs"
-
-
-@dataclass(frozen=True)
-class Setting:
-    """Where a plan runs, and who hears of it."""
-
-    options: Options
-    target: Target
-    notes: GraphNotes
-    piece: int = 0  # which piece of a cut graph it is, for the notes
-    peers: Alone = Alone()  # noqa: RUF009  (it has no state)
-    tools: Sequence[Tool] = ()
-    frame: TracedFrame | None = None
-    stored: StoredPlan | None = None
-
-
-@dataclass(frozen=True)
-class Bucket:
-    name: str
-    run: SizedRun
-    true_sizes: Callable[..., list[int]]  # from the symbols' values to the program's last input
-    shapes: Shapes
-    access: Sequence[Access]
-    after_first_run: list[Callable[[], None]]
-    is_one_program: bool = True
-
-
-@dataclass
-class Call:
-    """A call that has changed nothing yet."""
-
-    tensors: list[Tensor]  # the arguments, the constants and what fp8 adds
-    known: SizeValues  # the sizes that do not depend on the bucket
-    symbol_values: list[int]
-    atoms: list[int]
-    opened: list[OpenSlabs]
-    key: tuple[int, ...]  # the rounded atoms
-    owner: Owner | None
-    request: requests.Request
-    volume: Callable[[Sequence[int]], int]
-    bucket: Bucket = field(init=False)
-    recurrent: states.OpenStates | None = None
-    cross_caches: dict[int, Lease] = field(default_factory=dict)  # by their places as inputs
-    rows: int | None = None  # of each part, if the batch is split; the bucket is then a part's
-    part_bytes: int = 0  # of a part's own slabs
-
-    def take(self, bucket: Bucket) -> None:
-        self.bucket = bucket
-        sized = self.request.sized
-        volumes = (sized.true, sized.padded) if sized else map(self.volume, (self.atoms, self.key))
-        events.bucket_ran(bucket.name, *volumes)
 
 
 def _with_offsets(call: Call) -> list[int]:
@@ -111,7 +41,8 @@ def _with_offsets(call: Call) -> list[int]:
 class PlanRunner:
     def __init__(self, plan: Plan, setting: Setting) -> None:
         self.plan, self.setting = plan, setting
-        self._options, self._target = options, target = setting.options, setting.target
+        options, target = setting.options, setting.target
+        self._target = target
         self.launcher = target.launcher(options, has_peers=bool(setting.peers))
         capabilities = target.capabilities
         device_memory = capabilities.figures.memory if capabilities.figures else None
@@ -132,9 +63,9 @@ class PlanRunner:
         exact = exact_symbols(plan.groups, plan.extents)
         self._atoms = evaluator([*symbols, *exact], plan.axes.atoms)
         self._known = Formulas(symbols, self._sizes_known_before())
-        self._buckets: dict[tuple[object, ...], Bucket] = {}
-        self._models: set[int] = set()
-        self._can_be_padded = False  # as far as is known
+        self._buckets = PlanBuckets(
+            plan, setting, self.signature, self.launcher, self._bucketing, self._quant
+        )
         self._hand_out = [
             functools.partial(states.hand_out, self.launcher, x) for x in (False, True)
         ]
@@ -211,7 +142,7 @@ class PlanRunner:
 
     def launch(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         bucket = call.bucket
-        self.setting.peers.announce(self._choice(bucket.name))
+        self.setting.peers.announce(self._buckets.choice(bucket.name))
         computed = bucket.run(inputs, _with_offsets(call))
         while bucket.after_first_run:
             bucket.after_first_run.pop()()
@@ -229,7 +160,7 @@ class PlanRunner:
         return SizeValues(zip(self.plan.axes.atoms, call.atoms, strict=True))
 
     def true_and_padded(self, call: Call, size: Size) -> tuple[int, int]:
-        buckets = self._sizes(call)
+        buckets = self._buckets.sizes(call)
         return self._true(call)[size], math.prod(buckets[f] for f in self.plan.axes.factors(size))
 
     def prepare(self, args: Sequence[object], symbol_values: Sequence[int]) -> Call:
@@ -258,9 +189,8 @@ class PlanRunner:
 
     def prepare_joined(self, call: Call, joint: Joint) -> None:
         """Give the call a program that also chooses the token. Raises ``StockStep`` if it can't."""
-        plain = (*call.key, self._quant.known_number)
-        is_warm = call.owner and call.owner.is_warm and (*plain, None) in self._buckets
-        if is_warm and (*plain, joint) not in self._buckets:
+        is_warm = call.owner and call.owner.is_warm and self._buckets.find(call, None)
+        if is_warm and not self._buckets.find(call, joint):
             raise StockStep("warm-up did not cover these generation settings", is_lasting=False)
         call.take(self._bucket(call, joint))
         self._quant.release(call.tensors)
@@ -278,8 +208,8 @@ class PlanRunner:
     ) -> Call:
         """A call that has no bucket yet."""
         owner = None if self.plan.a_weight is None else owner_of(tensors[self.plan.a_weight])
-        if owner and id(owner) not in self._models:
-            self._watch(owner)
+        if owner:
+            self._buckets.watch(owner)
         known, groups = self._known(symbol_values), self.plan.groups
         warmed = owner.warmed if owner else None
         if is_part:  # its slabs are only for the prompt
@@ -312,18 +242,6 @@ class PlanRunner:
         ladders = self._bucketing.ladders(batch, final_length, None)
         return min(ladders.length(length), ladders.capacity(max(length, ladders.reserved)))
 
-    def _watch(self, owner: Owner) -> None:
-        """Dynamo keeps a graph after its models are gone, so free the programs when they go."""
-        models, buckets, key = self._models, self._buckets, id(owner)
-        models.add(key)
-
-        def forget() -> None:
-            models.discard(key)
-            if not models:
-                buckets.clear()
-
-        weakref.finalize(owner, forget).atexit = False
-
     def _open(
         self, group: CacheGroup, known: SizeValues, ladders: Ladders, is_hidden: bool
     ) -> OpenSlabs:
@@ -341,130 +259,7 @@ class PlanRunner:
         limits = [bucketing.round(extent.limit, known[extent.limit], ladders) for extent in extents]
         return list(map(min, columns, limits))
 
-    def _choice(self, name: str) -> str:
-        """What the ranks must agree on."""
-        return name if self.plan.findings.bucketed else f"{name}, exactly"
-
     def _bucket(self, call: Call, joint: Joint | None = None) -> Bucket:
-        key = (*call.key, self._quant.known_number, joint)
         if under_way := rehearsal.current.get():
-            return self._rehearsed(under_way, key, call, joint)
-        return self._buckets.get(key) or self._new_bucket(key, call, joint)
-
-    def _rehearsed(
-        self, under_way: Rehearsal, key: tuple[object, ...], call: Call, joint: Joint | None
-    ) -> Bucket:
-        plan, bucket = self.plan, self._buckets.get(key)
-        frame = self.setting.frame
-        is_whole = plan.findings.bucketed and not plan.findings.graph_break
-        is_read = not (is_whole and frame) or frame.changes_the_model
-        if plan.is_tower or is_read or under_way.needs_results:
-            under_way.needs_results |= not plan.is_tower
-            bucket = bucket or self._new_bucket(key, call, joint)
-            seen = (self, key, tuple(call.atoms))
-            return (
-                replace(bucket, run=under_way.remembered(seen, bucket.run))
-                if plan.is_tower
-                else bucket
-            )
-        is_missing, first = bucket is None and under_way.is_wanted(), None
-        if is_missing and under_way.builds:
-            bucket = self._new_bucket(key, call, joint)
-            first = bucket.run
-        elif is_missing:
-            under_way.missing[self, key] = self._target.seconds_to_compile(plan)
-        bucket = bucket or self._unbuilt(call, joint)
-        made = zip(outputs(plan.graph), bucket.shapes.output_factors, strict=True)
-        likes = [] if joint else [spec(x).like(map(math.prod, factors)) for x, factors in made]
-        # An op between programs, or another rank, would wait for results that never come.
-        is_safe = bucket.is_one_program and not self.setting.peers
-        around = self._target.driver().compiling_only if is_safe else contextlib.nullcontext
-        return replace(bucket, run=rehearsal.blank(likes, first, around))
-
-    def _unbuilt(self, call: Call, joint: Joint | None) -> Bucket:
-        """The plan is padded once, since what cannot be padded must be known at its first call."""
-        if not self._buckets and not self._can_be_padded:
-            with tracing.compiling():
-                try:
-                    self._specialise(call, self._name(call), None)
-                except Unsupported as reason:
-                    self.setting.peers.cannot_pad(reason)
-                    raise
-            self._can_be_padded = True
-        access = self.signature.joined_access(joint) if joint else self.signature.access
-        shapes = self.signature.shapes(self._sizes(call))
-        return Bucket(self._name(call), lambda *_: [], lambda *_: [], shapes, access, [])
-
-    def _name(self, call: Call) -> str:
-        return call.request.sized.name if call.request.sized else self._bucketing.name(call.key)
-
-    def _new_bucket(self, key: tuple[object, ...], call: Call, joint: Joint | None) -> Bucket:
-        with tracing.compiling():
-            if key in self._buckets:  # another thread was first
-                return self._buckets[key]
-            name, peers = self._name(call), self.setting.peers
-            if call.owner and call.owner.is_warm:
-                events.warn_once(
-                    f"warm-up did not cover this call, so it waits for a compile ({name})"
-                )
-            try:
-                bucket = self._build(call, name, joint)
-            except Unsupported as reason:
-                peers.cannot_pad(reason)
-                raise
-            faults = peers.agree_on_program(self._choice(name), self._target.faults())
-            if self._target.adopt_faults(faults):
-                forget_programs()
-                bucket = self._build(call, name, joint)
-            if len(self._buckets) == MOST_BUCKETS:
-                del self._buckets[next(iter(self._buckets))]
-                events.warn_once(
-                    f"a graph needs more than {MOST_BUCKETS} programs, so the oldest is dropped "
-                    "and may be built again; use fewer, larger buckets"
-                )
-            self._buckets[key] = bucket
-            return bucket
-
-    def _sizes(self, call: Call) -> SizeValues:
-        return SizeValues(zip(self.plan.axes.atoms, call.key, strict=True))
-
-    def _specialise(self, call: Call, name: str, joint: Joint | None) -> Specialising:
-        device, stored = self._target.device, self.setting.stored
-        stage = Specialising(self.plan, self._sizes(call), device, self._quant.known, joint)
-        return stored.specialised(stage, name) if stored else pipeline.run(stage)
-
-    def _build(self, call: Call, name: str, joint: Joint | None) -> Bucket:
-        plan, target, notes = self.plan, self._target, self.setting.notes
-        sizes, static = self._sizes(call), self._specialise(call, name, joint)
-        memory.check_program(static.padded.graph, call.tensors, target, name)
-        for op in static.padded.unpadded:
-            notes.not_bucketed()
-            notes.refuse(refusal("padding", op.node, op.reason), _AT_TRUE_SIZES)
-        programs: list[tuple[fx.Graph, Program]] = []
-        compile_part = functools.partial(self._compile, programs)
-        access = self.signature.joined_access(joint) if joint else self.signature.access
-        run = parts.runner(static, access, compile_part, target.safe_ops)
-        report = functools.partial(
-            report_kernels, notes, self.setting.piece, target, static.padded.unpadded, programs
-        )
-        report()
-        for tool in self.setting.tools:
-            tool.program_built(plan, target, name, static.padded.graph)
-        true_sizes = evaluator(plan.symbols, static.padded.values)
-        again = [report] if target.capabilities.compiles_at_first_call else []
-        shapes, is_one = self.signature.shapes(sizes), not static.padded.unpadded
-        return Bucket(name, run, true_sizes, shapes, access, [*again], is_one)
-
-    def _compile(
-        self, programs: list[tuple[fx.Graph, Program]], graph: fx.Graph, access: Sequence[Access]
-    ) -> Run:
-        by_layer = self._options.regional
-        if by_layer is None:
-            by_layer = self._target.prefers_layers(self.plan.is_decode)
-        stored = self.setting.stored
-        program = program_for(graph, self._target, by_layer, stored.folder if stored else None)
-        programs.append((graph, program))
-        run = self.launcher.launch(program, graph, access, self.plan.is_decode)
-        for tool in self.setting.tools:
-            run = tool.around_program(run, graph, self._target)
-        return run
+            return under_way.bucket(self._buckets, call, joint)
+        return self._buckets.find(call, joint) or self._buckets.build(call, joint)

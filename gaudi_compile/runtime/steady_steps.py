@@ -29,9 +29,10 @@ from gaudi_compile.ir.roles import IN_SLABS, Activation, LoopSlab, Recurrent, Ro
 from gaudi_compile.passes.join import GOES_ON, LOGITS, STATUS, Joint
 from gaudi_compile.report import events
 from gaudi_compile.runtime import requests
+from gaudi_compile.runtime.call import Call
 from gaudi_compile.runtime.carried import Carried, Seen, places_in
 from gaudi_compile.runtime.requests import Request
-from gaudi_compile.runtime.runner import Call, PlanRunner
+from gaudi_compile.runtime.runner import PlanRunner
 from gaudi_compile.targets.launcher import Access, Lease, SameInputs
 
 _steady_plans = CACHES.add("steady plans", weakref.WeakSet[Plan]())

@@ -20,6 +20,7 @@ from gaudi_compile.compiler.disk.folder import Entry, Folder, Key
 from gaudi_compile.compiler.disk.pickling import dumps
 from gaudi_compile.errors import Unsupported
 from gaudi_compile.options import Options
+from gaudi_compile.quant.choice import NO_FP8
 from gaudi_compile.report import events
 from gaudi_compile.runtime import fallback
 from gaudi_compile.runtime.graph import CompiledGraph, Traced, Version
@@ -57,12 +58,8 @@ def note(graph: CompiledGraph) -> None:
 
 def _convert(conversion: Conversion) -> object:
     names = ("cache_dir", "cache_size_mb", "verify", "dump_dir")
-    folder = folder_of(
-        Options.parse(
-            {name: conversion.options.get(name) for name in names}
-            | {"quant_config": {"mode": "NONE"}}
-        )
-    )
+    given = {name: conversion.options.get(name) for name in names}
+    folder = folder_of(Options.parse(given | {"quant_config": NO_FP8}))
     if folder is None:
         return conversion.convert()
     key, fault = _audited(lambda: _key(conversion))
@@ -71,8 +68,9 @@ def _convert(conversion: Conversion) -> object:
         found, reason = folder.find(key, functools.partial(_load, conversion))
     if found:
         return found
+    watched, fault = _audited(conversion.watched) if key else (None, fault)
     _latest.graph = None
-    result, warnings = with_warnings(conversion.trace if key else conversion.convert)
+    result, warnings = with_warnings(watched or conversion.convert)
     graph, _latest.graph = _latest.graph, None
     if graph is None or not result.guarded_code:  # the frame does no work of its own
         return result
@@ -85,7 +83,7 @@ def _convert(conversion: Conversion) -> object:
             stored.seen, stored.sizes.values(), stored.shape_guards
         )
 
-    trace, fault = _audited(pickled) if key else (None, fault)
+    trace, fault = _audited(pickled) if watched else (None, fault)
     if key and trace:
         graph.once_settled = functools.partial(_store, folder, key, *trace, warnings)
     else:
@@ -108,8 +106,13 @@ def _audited(work: Callable[[], Made]) -> tuple[Made | None, str]:
     except pickle.PicklingError as error:
         return None, f"it holds something that cannot be pickled: {error}"
     except (AttributeError, ImportError, TypeError) as error:
-        events.warn_once(f"this version of torch lacks a hook ({error}): {WITHOUT}")
-        return None, f"this version of torch lacks a hook ({error})"
+        return None, _lacking(error)
+
+
+def _lacking(error: Exception) -> str:
+    reason = f"this version of torch lacks a hook ({error})"
+    events.warn_once(f"{reason}: {WITHOUT}")
+    return reason
 
 
 def _store(
@@ -153,6 +156,8 @@ def _load(conversion: Conversion, entry: Entry) -> object:
         return conversion.restore(stored, graph)
     except ImportError as error:
         raise Differs(f"it needs a module that is gone: {error}") from None
+    except (AttributeError, TypeError) as error:
+        raise Differs(_lacking(error)) from None
 
 
 class StoredGraph(CompiledGraph):

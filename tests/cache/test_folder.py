@@ -190,3 +190,24 @@ def test_processes_share_it(writers, tmp_path):
     assert all(theirs == tokens for theirs, _ in first)
     assert [x["outcome"] for x in cache["entries"] if x["kind"] != "program"] == ["hit"] * 4
     assert writers > 1 or cache["misses"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "is_stored_first"),
+    [("variables.nn_module.invoke_and_store_as_constant", False), ("guards.ShapeCodeParts", True)],
+)
+def test_a_private_name_that_has_moved_costs_only_the_trace(
+    name, is_stored_first, tmp_path, monkeypatch
+):
+    def run():
+        restart()
+        with gaudi_compile.record() as report:
+            found = gaudi_compile.compile(lambda x: x * 2, cache_dir=tmp_path)(torch.ones(4))
+        assert found.tolist() == [2] * 4
+        return report
+
+    if is_stored_first:
+        run()
+    monkeypatch.delattr(f"torch._dynamo.{name}")
+    with pytest.warns(gaudi_compile.GaudiCompileWarning, match="lacks a hook.*keeps no traces"):
+        assert "hit" not in outcomes(run())["trace"]

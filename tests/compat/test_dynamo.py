@@ -95,3 +95,21 @@ def test_a_warning_that_is_logged_once_does_not_break_the_graph(monkeypatch):
         gaudi_compile.compile(function)(torch.ones(3))
     assert [graph["graph_break"] for graph in report.to_dict()["graphs"]] == [None]
     assert said == ["said while tracing"]
+
+
+@pytest.mark.parametrize(("lengths", "graphs"), [((6, 6), 1), ((6, 9), 2)])
+def test_a_caches_layers_share_their_sizes_until_they_part_ways(lengths, graphs):
+    def cache(lengths):
+        made = transformers.DynamicCache()
+        for layer, length in enumerate(lengths):
+            made.update(randn(2, 2, length, 8), randn(2, 2, length, 8), layer)
+        return made
+
+    def function(cache):
+        return [layer.keys.sum(2) * layer.values.shape[2] for layer in cache.layers]
+
+    ours = gaudi_compile.compile(function)
+    with gaudi_compile.record() as report:
+        for given in map(cache, ((5, 5), lengths)):
+            assert_close(ours(given), function(given))
+    assert len(report.to_dict()["graphs"]) == graphs

@@ -164,7 +164,7 @@ def test_more_buckets_than_a_graph_keeps_are_refused_before_any_is_built():
 
 @torch.no_grad()
 def test_dropping_a_program_is_not_silent(monkeypatch):
-    monkeypatch.setattr("gaudi_compile.runtime.runner.MOST_BUCKETS", 1)
+    monkeypatch.setattr("gaudi_compile.runtime.plan_buckets.MOST_BUCKETS", 1)
     function = gaudi_compile.compile(lambda x: x.sum(1), bucket_size=4)
     function(torch.ones(2, 3, 1))
     with pytest.warns(gaudi_compile.GaudiCompileWarning, match="the oldest is dropped"):

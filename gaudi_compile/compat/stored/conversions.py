@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -50,8 +51,8 @@ class Conversion:
         weights = [(x.dtype, x.shape) for model in self.models for x in model.parameters()]
         return [digest(weights), *_forms("", dict(self._frame.f_locals), 3)]
 
-    def trace(self) -> Any:
-        """Dynamo's own conversion, watched."""
+    def watched(self) -> Callable[[], Any]:
+        """Dynamo's own conversion, with all noted. Raises at once if a private name has moved."""
         from torch._dynamo import guards as dynamo_guards
         from torch._dynamo import symbolic_convert
         from torch._dynamo.symbolic_convert import InliningInstructionTranslator
@@ -71,7 +72,7 @@ class Conversion:
         def build_and_note(manager: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
             build(manager, code, output, *args, **kwargs)
             if code is self._frame.f_code and threading.current_thread() is thread:
-                witness.note(output)
+                witness.note_if_possible(output)
 
         def invoke_and_note(tx: Any, function: Any, *rest: Any) -> Any:
             def noted(*args: object, **kwargs: object) -> object:
@@ -101,18 +102,27 @@ class Conversion:
 
             return as_text
 
-        with (
+        patches = [
             # Dynamo takes the globals of Python's library to be constant, `os.environ` among them.
-            replaced(symbolic_convert, "is_stdlib", lambda _: False),
-            replaced(BuiltinVariable, "call_str", unless_of_an_object(BuiltinVariable.call_str)),
-            replaced(BuiltinVariable, "call_repr", unless_of_an_object(BuiltinVariable.call_repr)),
-            replaced(InliningInstructionTranslator, "__init__", inline_and_note),
-            replaced(dynamo_guards.CheckFunctionManager, "__init__", build_and_note),
-            replaced(functions, "invoke_and_store_as_constant", invoke_and_note),
-            replaced(nn_module, "invoke_and_store_as_constant", invoke_and_note),
-            replaced(ConstDictVariable, "getitem_const_raise_exception_if_absent", get_guarded),
-        ):
-            return self.convert()
+            (symbolic_convert, "is_stdlib", lambda _: False),
+            (BuiltinVariable, "call_str", unless_of_an_object(BuiltinVariable.call_str)),
+            (BuiltinVariable, "call_repr", unless_of_an_object(BuiltinVariable.call_repr)),
+            (InliningInstructionTranslator, "__init__", inline_and_note),
+            (dynamo_guards.CheckFunctionManager, "__init__", build_and_note),
+            (functions, "invoke_and_store_as_constant", invoke_and_note),
+            (nn_module, "invoke_and_store_as_constant", invoke_and_note),
+            (ConstDictVariable, "getitem_const_raise_exception_if_absent", get_guarded),
+        ]
+        for owner, name, _ in patches:
+            getattr(owner, name)
+
+        def convert() -> Any:
+            with ExitStack() as stack:
+                for patch in patches:
+                    stack.enter_context(replaced(*patch))
+                return self.convert()
+
+        return convert
 
     def take_apart(self, result: Any) -> tuple[StoredTrace, Callable[[object], object]]:
         return traces.take_apart(self._witness, result.guarded_code.code, self._frame)

@@ -10,7 +10,6 @@ import functools
 import inspect
 import json
 import operator
-import os
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,12 +18,10 @@ from typing import Any
 import torch
 
 from gaudi_compile.compat.module_calls import SLOT
+from gaudi_compile.compat.operators import OPS
 from gaudi_compile.compat.stored.values import Describer, Unaudited, digest, is_literal
+from gaudi_compile.compat.traced_frame import PLUMBING
 
-TRUSTED = tuple(
-    os.path.join(os.path.dirname(file), "")
-    for file in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
-)
 _OPS_OF_LIBRARIES = ("aten.", "prims.", "gaudi.", "transformers.")  # whose versions are compared
 _HAS = " with the attributes #"
 _MARKS = ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
@@ -189,7 +186,9 @@ def _patches() -> Iterator[tuple[str, str]]:
     d = Describer()
     for owner in (torch, torch.nn.functional, torch.Tensor):
         for name, x in list(vars(owner).items()):
-            if isinstance(x, types.FunctionType) and not x.__code__.co_filename.startswith(TRUSTED):
+            if isinstance(x, types.FunctionType) and not x.__code__.co_filename.startswith(
+                PLUMBING
+            ):
                 yield name, d.value(x)
             elif isinstance(x, types.BuiltinFunctionType) and x.__name__ != name:
                 yield name, x.__name__
@@ -204,8 +203,8 @@ def check_calls(graph: torch.fx.Graph) -> None:
         if node.op != "call_function":
             continue
         if isinstance(target, types.FunctionType):
-            is_known = target.__code__.co_filename.startswith(TRUSTED)
-        elif isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            is_known = target.__code__.co_filename.startswith(PLUMBING)
+        elif isinstance(target, OPS):
             is_known = str(target).startswith(_OPS_OF_LIBRARIES)
         else:
             is_known = isinstance(target, types.BuiltinFunctionType | operator.attrgetter)

@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from gaudi_compile.compat.stored.guards import TRUSTED, Guard, difference, seen_by, words_of
+from gaudi_compile.compat.stored.guards import Guard, difference, seen_by, words_of
 from gaudi_compile.compat.stored.values import Describer, Unaudited, is_literal
+from gaudi_compile.compat.traced_frame import PLUMBING
 
 GRAPH = "__gaudi_graph"
 _BUILTINS = "__gaudi_builtins"
@@ -54,9 +55,17 @@ class Witness:
     codes: dict[int, types.CodeType] = field(default_factory=dict)  # that were traced into
     made_globals: Collection[str] = ()
     fault: str = ""
+    error: Exception | None = None
     constant_calls: list[tuple[Any, Any, Any, object]] = field(default_factory=list)
 
-    def note(self, output: Any) -> None:
+    def note_if_possible(self, output: Any) -> None:
+        """It runs inside Dynamo, which must not fail for it. ``take_apart`` raises the error."""
+        try:
+            self._note(output)
+        except (AttributeError, ImportError) as error:
+            self.error = error
+
+    def _note(self, output: Any) -> None:
         from torch._dynamo.guards import convert_to_concrete_values as concrete
 
         self.guards, self.ordered = list(output.guards), set(output.guard_on_key_order)
@@ -95,6 +104,8 @@ def take_apart(
     from torch._dynamo.package import SerializedCode
     from torch._dynamo.source import GlobalSource
 
+    if witness.error:
+        raise witness.error
     if witness.fault:
         raise Unaudited(witness.fault)
     d, guards = Describer(), list(map(Guard.of, witness.guards))
@@ -138,7 +149,7 @@ def _check_covered(codes: Sequence[types.CodeType], d: Describer) -> None:
     for code in codes:
         file = code.co_filename
         is_pythons = file.startswith((_LIBRARY, "<frozen ")) and "site-packages" not in file
-        if id(code) not in d.codes and not is_pythons and not file.startswith(TRUSTED):
+        if id(code) not in d.codes and not is_pythons and not file.startswith(PLUMBING):
             raise Unaudited(f"no guard leads to {code.co_qualname}(), which it traced ({file})")
 
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from gaudi_compile.caches import CACHES
 from gaudi_compile.compat import module_calls
 from gaudi_compile.compat.module_calls import CompiledModel
-from gaudi_compile.compat.module_hooks import hooks_run_by
+from gaudi_compile.compat.module_hooks import has_users_hooks
 from gaudi_compile.compat.patching import replaced
 from gaudi_compile.integrations.media import patches, steps, torch_calls
 from gaudi_compile.integrations.media.chain import Chain, Misforecast
@@ -124,7 +124,7 @@ class Tower(TorchFunctionMode):
     def call_as_glue(
         self, module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        if not _has_own_hooks(module):
+        if not has_users_hooks(module):
             return module_calls.call_stock(module, args, kwargs)
         handle_torch_function(self._catch_up, ())
         with replaced(self, "_is_watched", True):
@@ -178,12 +178,7 @@ class Tower(TorchFunctionMode):
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
     """They would see fake tensors."""
-    return any(map(_has_own_hooks, module.modules()))
-
-
-def _has_own_hooks(module: nn.Module) -> bool:
-    homes = (str(getattr(hook, "__module__", "")) for hook in hooks_run_by(module))
-    return not all(home.startswith("transformers.") for home in homes)
+    return any(map(has_users_hooks, module.modules()))
 
 
 def _report_glue(step: Step, reason: str) -> None:

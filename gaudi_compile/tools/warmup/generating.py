@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gaudi_compile.compat.patching import replaced
+from gaudi_compile.compat.patching import holding, replaced
 from gaudi_compile.compiler.bucketing import Ladders, Warmed
 from gaudi_compile.compiler.buckets import length_ladder, prompt_ladder
 from gaudi_compile.errors import GaudiCompileError
@@ -33,6 +31,13 @@ _NEED_RESULTS = (
     "prompt_lookup_num_tokens",
     "custom_generate",
 )
+_FOR_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+)  # greedy search warns of them
 
 
 @dataclass(frozen=True)
@@ -144,8 +149,9 @@ class Rehearser:
         wanted = self._rehearsal.is_wanted
         settings = {"pad_token_id": 0, **self._given.settings, "max_new_tokens": request.new_tokens}
         if is_stock:
+            settings = {name: x for name, x in settings.items() if name not in _FOR_SAMPLING}
             settings |= {"min_new_tokens": request.new_tokens, "do_sample": False}
-        with _holding(is_rehearsal, True), _holding(rehearses_stock_loop, is_stock):
+        with holding(is_rehearsal, True), holding(rehearses_stock_loop, is_stock):
             if request.cached:
                 earlier = self._inputs(request, request.cached) | {"return_dict_in_generate": True}
                 with replaced(self._rehearsal, "is_wanted", lambda: False):
@@ -169,12 +175,3 @@ class Rehearser:
 
 def _is_past_prefill() -> bool:
     return not generation.is_in_prefill()
-
-
-@contextmanager
-def _holding(flag: ContextVar[bool], value: bool) -> Iterator[None]:
-    token = flag.set(value)
-    try:
-        yield
-    finally:
-        flag.reset(token)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 
 from rich.console import Console
 
+from gaudi_compile.compat.patching import holding
 from gaudi_compile.report.progress import counted
-from gaudi_compile.runtime.rehearsal import Rehearsal, under
+from gaudi_compile.runtime.rehearsal import Rehearsal, current
 
 Call = Callable[[], object]
 
@@ -20,7 +21,7 @@ class Programme:
 
     def survey(self, calls: Iterable[Call]) -> None:
         """Dynamo traces, and plans are made. A call is kept if it lacks a further program."""
-        with under(self.rehearsal):
+        with holding(current, self.rehearsal):
             for call in calls:
                 before = len(self.rehearsal.missing)
                 call()
@@ -39,5 +40,5 @@ class Programme:
         self._console.print(f"gaudi_compile: {plan}", soft_wrap=True)
         self.rehearsal.builds = True
         for call, is_blank in counted("gaudi_compile: program", self._needed, self._console):
-            with under(self.rehearsal if is_blank else None):
+            with holding(current, self.rehearsal if is_blank else None):
                 call()

@@ -17,7 +17,7 @@ from gaudi_compile.compiler.buckets import batch_ladder, length_ladder, prompt_l
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import traffic
 from gaudi_compile.options import MAX_SIZE, Options
-from gaudi_compile.runtime.runner import MOST_BUCKETS
+from gaudi_compile.runtime.plan_buckets import MOST_BUCKETS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
