@@ -60,10 +60,13 @@ class _DryTarget:
     def lower(self, region: Region) -> fx.GraphModule:
         return self.real.lower(region)
 
-    def compile(self, region: Region) -> Kernel:
+    def compile(self, region: Region, lowered: fx.GraphModule | None = None) -> Kernel:
         if self.capabilities.reports_kernels:  # for the warnings of kernels that fail their check
             self.lower(region)
         return _never_run
+
+    def lowering_depends_on(self, region: Region) -> None:
+        return None
 
     def code_depends_on(self) -> str | None:
         return None

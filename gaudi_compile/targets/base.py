@@ -133,7 +133,11 @@ class Target(Protocol):
     def lower(self, region: Region) -> fx.GraphModule:
         """The region in terms of the device's own ops."""
 
-    def compile(self, region: Region) -> Kernel: ...
+    def compile(self, region: Region, lowered: fx.GraphModule | None = None) -> Kernel:
+        """``lowered`` is what ``lower`` gives for the region, if the caller has that."""
+
+    def lowering_depends_on(self, region: Region) -> str | None:
+        """Beside the region. If not ``None``, what ``lower`` gives is worth keeping on disk."""
 
     def code_depends_on(self) -> str | None:
         """Beside the region. If not ``None``, a kernel may have a ``source`` for ``load``."""

@@ -78,6 +78,7 @@ def call(cache, device="cpu", lengths=(7,), **options):
 def test_a_loaded_plan_serves_further_buckets(tmp_path, device):
     call(tmp_path, device)
     found = outcomes(call(tmp_path, device, (11, 40)))
+    assert found.pop("code", [])[-2:] == (["hit", "miss"] if device == "hpu" else [])
     assert found == {"trace": ["hit"], "plan": ["hit"], "program": ["hit", "miss"]}
 
 

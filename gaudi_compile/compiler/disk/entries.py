@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import fx
 
+from gaudi_compile.compat import tracing
 from gaudi_compile.compat.stored.traces import Differs
 from gaudi_compile.compat.stored.values import Describer, Unaudited, digest
 from gaudi_compile.compiler.disk.folder import Entry, Folder, Key
@@ -117,6 +118,10 @@ def plan_for(
 
 
 def kernel_for(folder: Folder | None, region: Region, target: Target, settings: object) -> Kernel:
+    if folder and (lowering := target.lowering_depends_on(region)):
+        context = {"the chip, an option, or Intel's software": digest(lowering, settings)}
+        key = Key("code", "", digest(region.text), context)
+        return target.compile(region, _lowered(folder, key, lambda: target.lower(region)))
     depends_on = folder and target.code_depends_on()
     if not folder or not depends_on:
         return target.compile(region)
@@ -133,6 +138,19 @@ def kernel_for(folder: Folder | None, region: Region, target: Target, settings: 
     if source := getattr(kernel, "source", None):
         folder.store(key, "", dumps(source))
     return kernel
+
+
+def _lowered(folder: Folder, key: Key, lower: Callable[[], fx.GraphModule]) -> fx.GraphModule:
+    found, reason = folder.find(key, lambda entry: entry.value)
+    if found:
+        graph, warnings = found
+        for message in warnings:
+            events.warn_once(message)
+        return tracing.as_module(graph)
+    events.cache_used(key.kind, key.name, "miss", reason)
+    module, warnings = with_warnings(lower)
+    folder.store(key, "", dumps((module.graph, warnings)))
+    return module
 
 
 def with_warnings(make: Callable[[], Made]) -> tuple[Made, list[str]]:

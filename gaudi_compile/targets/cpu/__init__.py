@@ -86,15 +86,19 @@ class CpuTarget:
     def lower(self, region: Region) -> fx.GraphModule:
         return lower(region, LOWERINGS if self.generates_code else PLAIN_LOWERINGS)
 
-    def compile(self, region: Region) -> Kernel:
+    def compile(self, region: Region, lowered: fx.GraphModule | None = None) -> Kernel:
+        lowered = lowered or self.lower(region)
         if not self.generates_code:
-            return self.lower(region).forward
+            return lowered.forward
         # Inductor holds 16-bit floats in float32 between ops, which is faster and rounds less. But
         # code that rounds to 16 bits and then computes in float32 is after that very rounding.
         rounds = any(map(_is_widened_again, region.nodes))
         settings = {**_INDUCTOR_SETTINGS, "emulate_precision_casts": rounds}
-        lowered, specs = self.lower(region), input_specs(region)
+        specs = input_specs(region)
         return GeneratedKernel(backends.inductor(lowered, specs, settings, kernels.load()))
+
+    def lowering_depends_on(self, region: Region) -> None:
+        return None
 
     def code_depends_on(self) -> str | None:
         if not self.generates_code:

@@ -22,6 +22,7 @@ from gaudi_compile.targets.hpu import chip, four_bit, fp8
 from gaudi_compile.targets.hpu.small_ops import is_served
 
 EXPERTS_PER_CALL = 64
+_INTERLEAVED = "PT_HPU_GPT_MOE_WT_INTERLEAVED"
 _SMALLEST_PEAK = 2.0**-40  # for a row of zeros
 # Gaudi's "gelu" is the tanh form.
 _SQUARED = "relu2(x)"  # has no gate, but is `relu(x) * x`: the one weight is passed as both
@@ -82,6 +83,13 @@ def _activations() -> dict[str, str]:
     )
     is_newer = op is not None and any(a.name == "is_gated" for a in schema_of(op).arguments)
     return {**ACTIVATIONS, "relu2": "relu2"} if is_newer else ACTIVATIONS
+
+
+def depends_on() -> str:
+    """All that ``lower`` reads from Intel's software. No other lowering reads any of it."""
+    packet = getattr(torch.ops.hpu, "mixture_of_experts", None)
+    schemas = [str(schema_of(getattr(packet, x))) for x in (packet.overloads() if packet else ())]
+    return f"{sorted(schemas)} {os.environ.get(_INTERLEAVED)}"
 
 
 def lower(call: Moe[Tensor]) -> Tensor | None:
@@ -161,7 +169,7 @@ def _fp8_arguments(
 
 
 def _check_interleaving() -> None:
-    if os.environ.get("PT_HPU_GPT_MOE_WT_INTERLEAVED", "1").lower() in ("0", "false"):
+    if os.environ.get(_INTERLEAVED, "1").lower() in ("0", "false"):
         raise GaudiCompileError(
             "PT_HPU_GPT_MOE_WT_INTERLEAVED=0 makes Gaudi's MoE kernel misread this model's "
             "interleaved gate and up weights; unset it"

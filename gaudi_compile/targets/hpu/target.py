@@ -167,15 +167,24 @@ class HpuTarget:
             **IN_RECIPE,
         }
 
+    def _without_kernels(self, region: Region) -> list[fx.Node]:
+        return [node for node in region.nodes if node.target in BODIES and not self._trusts(node)]
+
+    def lowering_depends_on(self, region: Region) -> str | None:
+        if self.fault(None):
+            return None
+        plain = self._without_kernels(region)
+        places = [at for at, node in enumerate(region.nodes) if node in plain]
+        return f"{self} {places} {moe.depends_on()}"
+
     def lower(self, region: Region) -> fx.GraphModule:
-        plain = [node for node in region.nodes if node.target in BODIES and not self._trusts(node)]
-        module = lower(region, self.lowerings(), plain)
+        module = lower(region, self.lowerings(), self._without_kernels(region))
         upload_first(module)
         if self.is_lazy:
             cast_before_joining(module)
         return module
 
-    def compile(self, region: Region) -> Kernel:
+    def compile(self, region: Region, lowered: fx.GraphModule | None = None) -> Kernel:
         def plain() -> Kernel:
             """With none of Intel's ops: outside a recipe its MoE op gives wrong answers."""
             return lower(region, SAFE_OPS).forward
@@ -185,8 +194,8 @@ class HpuTarget:
 
         fault = self.fault(None)
         if not fault:
-            lowered = self.lower(region)
-            kernel, fault = attempt(lambda: self._hand_over(lowered, input_specs(region)))
+            module = lowered or self.lower(region)
+            kernel, fault = attempt(lambda: self._hand_over(module, input_specs(region)))
             if kernel and self.is_lazy:
                 return kernel
             if kernel:
