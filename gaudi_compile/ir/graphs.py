@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import fx
 
@@ -53,6 +53,16 @@ def new_values(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     by_role = {facts.role(node): node for node in inputs(graph)}
     found = outputs_by_role(graph).items()
     return {by_role[role.target]: value for role, value in found if isinstance(role, Written)}
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, copies: Mapping[fx.Node, fx.Node]) -> fx.Node:
+    """``node_copy`` in half the time. That searches the arguments for what we never put there."""
+    copy = graph.create_node(node.op, node.target, name=node.name)
+    copy.args = fx.map_arg(node.args, copies.__getitem__)
+    if node.kwargs:
+        copy.kwargs = fx.map_arg(node.kwargs, copies.__getitem__)
+    copy.meta.update(node.meta)
+    return copy
 
 
 def copy_of(graph: fx.Graph) -> fx.Graph:

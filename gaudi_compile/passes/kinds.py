@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from gaudi_compile.compat import tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.ir import Spec, facts, origin, outputs, spec
-from gaudi_compile.ir.graphs import Name, boundary, inputs
+from gaudi_compile.ir.graphs import Name, boundary, copy_node, inputs
 from gaudi_compile.ir.nodes import is_tensor
 
 # Of a traced node: the node that made its storage, or `None` if that came from outside its run.
@@ -140,7 +140,7 @@ def trace_runs(
         for node, source in copies.items():
             source.meta.setdefault("val", node.meta["val"])
         for node, place in traced.places.items():
-            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            copy = copies[node] = copy_node(graph, node, copies)
             origin.set(copy, origin(run.nodes[place]))
             copy.meta[MAKER] = copies.get(node.meta[MAKER])
         ends = [copies[node] for node in outputs(traced.graph)]

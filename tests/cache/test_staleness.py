@@ -14,6 +14,8 @@ from stored import outcomes, reasons, restart
 from torch import nn
 
 import gaudi_compile
+from gaudi_compile.emulator import faults
+from gaudi_compile.targets.hpu import self_check
 
 import zoo
 from helpers import assert_close, batch, compiled, one_layer, opt_in, randn
@@ -267,3 +269,24 @@ def test_a_call_that_a_loaded_trace_cannot_serve_is_right_and_is_traced_again(tm
     with gaudi_compile.record() as report:
         assert ours(x, torch.ones(3, 5)).unique().tolist() == [3]
     assert outcomes(report)["trace"] == ["miss"]
+
+
+@pytest.mark.emulator
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_a_kernel_that_now_fails_its_check_is_not_loaded(tmp_path, monkeypatch):
+    q = randn(2, 2, 9, 16, device="hpu")
+
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    def run():
+        restart()
+        monkeypatch.setattr(self_check, "results", {})
+        with gaudi_compile.record() as report:
+            assert_close(gaudi_compile.compile(attend, cache_dir=tmp_path)(q), attend(q))
+        return outcomes(report)["code"]
+
+    assert [run(), run()] == [["miss"], ["hit"]]
+    with faults.wrong_attention_scale():
+        assert run() == ["miss"]

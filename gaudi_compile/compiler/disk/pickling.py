@@ -6,7 +6,7 @@ import io
 import operator
 import pickle
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -22,12 +22,17 @@ from gaudi_compile.ir import facts
 class _At:
     place: int
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _At, (self.place,)
+
 
 def dumps(value: object, change: Callable[[object], object] = lambda x: x) -> bytes:
     """Each object is stored as ``change`` gives it."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, x: object) -> Any:
+            if type(x) is _At:  # most objects are
+                return NotImplemented
             if isinstance(x, fx.Graph):
                 return _graph, (_rows(x),)
             if isinstance(x, fx.Node):
@@ -57,12 +62,17 @@ def _rows(graph: fx.Graph) -> list[tuple[object, ...]]:
         (
             node.op,
             node.target,
-            fx.map_arg((node.args, node.kwargs), places.__getitem__),
+            _plain(fx.map_arg((node.args, node.kwargs), places.__getitem__)),
             node.name,
             {key: node.meta[key] for key in facts.KEYS if key in node.meta},
         )
         for node in graph.nodes
     ]
+
+
+def _plain(given: tuple[tuple[object, ...], Mapping[str, object]]) -> object:
+    """fx's own kind of dict is slow to pickle."""
+    return given[0], dict(given[1])
 
 
 def _graph(rows: Sequence[Any]) -> fx.Graph:

@@ -15,7 +15,7 @@ from gaudi_compile.ir.graphs import inputs, merge_repeats
 from gaudi_compile.ir.nodes import is_mutation, op_name, specs
 from gaudi_compile.ir.roles import TrueSizes
 from gaudi_compile.ops import gaudi
-from gaudi_compile.passes.kinds import runs_in, trace_runs
+from gaudi_compile.passes.kinds import Run, runs_in, trace_runs
 from gaudi_compile.passes.pad.context import PadContext
 from gaudi_compile.passes.pad.rules import apply_rule
 from gaudi_compile.passes.slabs import is_finite
@@ -48,9 +48,8 @@ def pad(graph: fx.Graph, axes: Axes, buckets: Mapping[Size, int], device: torch.
     }
     roles = [*map(facts.role, given), TrueSizes()]
     given[sizes] = Spec((MOST_VALUES,), torch.int64, device)
-    runs = runs_in([n for n in graph.nodes if n.op == "call_function"], _read_by_rules)
     padder = _Padder(context, sizes)
-    static = trace_runs(runs, given, outputs(graph), padder, [sizes])
+    static = trace_runs(_runs_of(graph), given, outputs(graph), padder, [sizes])
     for node in static.nodes:
         node.meta = {key: node.meta[key] for key in facts.KEYS if key in node.meta}
     for node, role in zip(inputs(static), roles, strict=True):
@@ -60,6 +59,14 @@ def pad(graph: fx.Graph, axes: Axes, buckets: Mapping[Size, int], device: torch.
     merge_repeats(static)
     prune(static)
     return Padded(static, list(context.values), padder.unpadded)
+
+
+def _runs_of(graph: fx.Graph) -> list[Run]:
+    """A plan's graph never changes, so its buckets share these."""
+    kept = graph.output_node().meta
+    if "runs" not in kept:
+        kept["runs"] = runs_in([n for n in graph.nodes if n.op == "call_function"], _read_by_rules)
+    return kept["runs"]
 
 
 def _read_by_rules(node: fx.Node) -> Hashable:
