@@ -23,6 +23,7 @@ from gaudi_compile.compat import (
 )
 from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations import (
+    accelerate_backend,
     eager_experts,
     generation,
     media,
@@ -71,6 +72,7 @@ HOOKS: dict[Callable[[], None], str] = {
         early_options.install, _at_compile
     ): "a bad option is only found at the first call",
     transformers_compile.install: "transformers may replace this backend with hpu_backend",
+    accelerate_backend.install: 'Trainer refuses torch_compile_backend="gaudi"',
     device_guard.install: "the process may crash if its first compile is not on the main thread",
 }
 

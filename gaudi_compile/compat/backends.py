@@ -189,7 +189,8 @@ def stock_with_guards(compiler: str, module: fx.GraphModule, args: Sequence[obje
         source = ConstantSource(f"input{index}")
         if isinstance(arg, torch.Tensor):
             context: Any = StatelessSymbolicContext(list(map(kind, traced.shape)))
-            return mode.from_tensor(arg.detach(), source=source, symbolic_context=context)
+            leaf = arg.detach().requires_grad_(arg.requires_grad and torch.is_grad_enabled())
+            return mode.from_tensor(leaf, source=source, symbolic_context=context)
         if type(arg) is not int:
             raise TypeError(f"it takes a {type(arg).__name__}")
         symbol = env.create_unspecified_symbol(arg, source, DimDynamic.DYNAMIC)

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 
 import torch
 from torch import fx
@@ -106,9 +107,10 @@ def is_transform_plumbing(node: fx.Node) -> bool:
 
 
 def without_training_marks(module: fx.GraphModule) -> fx.GraphModule:
-    """Inline checkpointed functions and drop ``requires_grad_()``, where no gradients are needed.
+    """Inline checkpointed functions, and drop a ``requires_grad_()`` whose gradient nobody can see.
 
-    ``gradient_checkpointing_enable()`` leaves both in a model.
+    ``gradient_checkpointing_enable()`` leaves both in a model. ``checkpoint`` then tells what was
+    inside such a function.
     """
     if not any(name(n) in (*_CHECKPOINTS, _ALLOW_REQUIRES_GRAD) for n in module.graph.nodes):
         return module
@@ -119,6 +121,20 @@ def without_training_marks(module: fx.GraphModule) -> fx.GraphModule:
         if not node.users:
             graph.erase_node(node)
     return fx.GraphModule(root, graph)
+
+
+def checkpoint(node: fx.Node) -> int:
+    """A number for the checkpointed call that the node was in, or 0."""
+    return node.meta.get("checkpoint", 0)
+
+
+def hides_a_backward(node: fx.Node) -> bool:
+    """Dynamo does not look into a function under ``allow_in_graph``, which may have its own."""
+    home = getattr(node.target, "__module__", None) or ""
+    is_foreign = (
+        isinstance(node.target, FunctionType | MethodType) and home.split(".")[0] != "torch"
+    )
+    return is_foreign and any(x.grad_fn is not None for x in tensors(node))
 
 
 def _copy_into(
@@ -143,7 +159,10 @@ def _copy_into(
         elif is_higher_order(node) and name(node) in _CHECKPOINTS:
             body = getattr(module, node.args[0].target)
             inputs = dict(zip(body.graph.find_nodes(op="placeholder"), args[1:], strict=True))
+            before = len(graph.nodes)
             copies[node] = _copy_into(graph, body, inputs, root)
+            for inside in itertools.islice(reversed(graph.nodes), len(graph.nodes) - before):
+                inside.meta["checkpoint"] = before
         elif node.target is operator.getitem and isinstance(args[0], tuple):
             copies[node] = args[0][args[1]]
         else:

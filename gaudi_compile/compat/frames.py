@@ -65,6 +65,8 @@ def install() -> None:
                 config.accumulated_recompile_limit, 4 * RECOMPILE_LIMIT
             ),
         }
+        if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+            limits["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True  # we rerun no Python
         if getattr(config, "side_effect_replay_policy", None) == "info":
             limits["side_effect_replay_policy"] = "silent"  # it formats a stack for each, for a log
         before, _state.ours = tracing_for_us(), True

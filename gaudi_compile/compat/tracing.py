@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from gaudi_compile.compat import autocast
+from gaudi_compile.compat.pullback import without_saving_hooks
 
 
 class _WithLiterals(fx.Interpreter):
@@ -214,7 +215,7 @@ def compiling() -> Iterator[None]:
     torch's tracers are not thread-safe. And without the flag, a compiled function that another
     thread calls during one of our traces takes itself for the subject of that trace, and raises.
     """
-    with torch._dynamo.convert_frame.compile_lock, rare_collections():
+    with torch._dynamo.convert_frame.compile_lock, rare_collections(), without_saving_hooks():
         before = torch.compiler._is_compiling_flag
         try:
             torch.compiler._is_compiling_flag = True

@@ -161,8 +161,9 @@ def _watch_frames() -> None:
             if _is_torchs_layer(frame) and not torch._dynamo.config.disable:
                 with compile_lock:
                     result = self._torchdynamo_orig_backend(frame, entry, self.hooks, state, skip=1)
-            else:
-                result = convert(self, frame, entry, state)
+            else:  # Dynamo's split for DDP would hand us pieces with no sizes, in mid-layer
+                with torch._dynamo.config.patch(optimize_ddp=False):
+                    result = convert(self, frame, entry, state)
         finally:
             _thread.trace = before
         message = None

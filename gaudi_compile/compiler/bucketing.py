@@ -19,6 +19,7 @@ from gaudi_compile.compiler.buckets import (
     power_below,
     prompt_ladder,
     round_up,
+    training_ladder,
 )
 from gaudi_compile.compiler.step_bytes import FIXED_BYTES, StepBytes
 from gaudi_compile.ir import Size, facts, shape
@@ -205,7 +206,7 @@ class Bucketing:
             parts += [f"segments {key[at]}" for at in self._segments if key[at]]
             return f"tower: {', '.join(dict.fromkeys(parts)) or 'fixed sizes'}"
         parts = [f"{kind} {n}" for wanted in _KINDS for kind, n in sizes if kind == wanted]
-        stage = "decode" if self._plan.is_decode else "forward"
+        stage = "decode" if self._plan.is_decode else "training" if self._plan.joint else "forward"
         return f"{stage}: {', '.join(parts) or 'fixed sizes'}"
 
     def for_beams(self, ladders: Ladders, beams: int) -> Ladders:
@@ -219,6 +220,9 @@ class Bucketing:
         if self._plan.is_tower:
             patches = prompt_ladder(self._options)
             return Ladders(image_ladder(self._options), patches, self.coarse_lengths, 0, patches)
+        if self._plan.joint:
+            lengths = training_ladder(self._options)
+            return Ladders(image_ladder(self._options), lengths, lengths, 0, lengths)
         key = (batch, final_length, warmed)
         if key not in self._ladders:
             if len(self._ladders) > 4096:

@@ -61,6 +61,14 @@ def prompt_ladder(options: Options) -> Callable[[int], int]:
     return lambda size: coarse(size) if size <= 1024 else round_up(size, power_below(size - 1) // 8)
 
 
+def training_ladder(options: Options) -> Callable[[int], int]:
+    """A step costs in proportion to its bucket, so past 64 each doubling has up to 8 rungs."""
+    coarse = length_ladder(options)
+    if not has_default_lengths(options):
+        return coarse
+    return lambda n: coarse(n) if n <= 64 else round_up(n, max(power_below(n - 1) // 8, 16))
+
+
 def batch_ladder(options: Options) -> Ladder:
     return Ladder(1, None, options.batch_buckets or ())
 

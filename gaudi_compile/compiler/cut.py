@@ -55,7 +55,7 @@ def cut(module: fx.GraphModule, around: Collection[fx.Node]) -> list[Piece] | No
     transformed = {n for _, inside in dynamo_nodes.transforms(module.graph) for n in inside}
     # These run uncompiled: a change of torch's state, such as autocast, must outlast its piece, and
     # a collective must have its true size, which a rank that runs the graph uncut expects.
-    plain = {n for n in nodes if n not in transformed and (dynamo_nodes.is_switch(n) or _talks(n))}
+    plain = {n for n in nodes if n not in transformed and (dynamo_nodes.is_switch(n) or talks(n))}
     plain -= {node for node in around if node.op == "get_attr"}
     apart = {*around, *plain}
 
@@ -71,7 +71,7 @@ def cut(module: fx.GraphModule, around: Collection[fx.Node]) -> list[Piece] | No
     return [_piece(module, run, _runner(run, apart, plain), apart) for run in found]
 
 
-def _talks(node: fx.Node) -> bool:
+def talks(node: fx.Node) -> bool:
     return is_collective(node) or "c10d" in str(node.target)
 
 

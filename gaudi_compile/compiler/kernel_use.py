@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from torch import fx
 
@@ -18,12 +18,14 @@ from gaudi_compile.targets import Target
 
 def report_kernels(
     notes: GraphNotes,
-    piece: int,
+    piece: Hashable,
     target: Target,
     unpadded: Sequence[UnpaddedOp],
     programs: Sequence[tuple[fx.Graph, Program]],
+    known_plain: Sequence[Refusal],
 ) -> None:
     used = _KernelUse(target)
+    used.without_kernel += known_plain if target.capabilities.reports_kernels else ()
     for op in unpadded:
         used.add_plain(op.node, "it runs by itself, at its true sizes")
     for graph, program in programs:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
+from gaudi_compile.compat import tracing
 from gaudi_compile.compiler.buckets import batch_symbols, image_symbols, length_ladder
 from gaudi_compile.compiler.ties import tied_sizes
 from gaudi_compile.ir import Size, facts, is_op, shape, spec
@@ -30,7 +31,7 @@ from gaudi_compile.targets import Capabilities
 def capture(
     module: fx.GraphModule, args: Sequence[object], floats: Mapping[int, float]
 ) -> Captured:
-    return pipeline.run(Capturing(module, args, floats)).captured
+    return pipeline.run(Capturing(module, args, floats, tracing.needs_gradients(module))).captured
 
 
 def make_plan(
@@ -62,16 +63,17 @@ def make_plan(
         dense_experts_for=target.dense_experts_for,
         multiplies_stored_fp8=target.multiplies_stored_fp8,
         findings=findings,
+        trained=calling.trained,
     )
     after_pass("capture", graph)
     pipeline.run(stage, lambda name: after_pass(name, graph))
-    findings.rewrites = count_rewrites(graph, stage.groups)
+    findings.rewrites = count_rewrites(stage.joint or graph, stage.groups)
     given = inputs(captured.graph)
     shapes = [list(map(equal.resolve, _by_row(node))) for node in given]
     attended = [shape(node)[0] for node in Attention.find(graph)]
     batches = image_symbols(shapes, attended) if is_tower else batch_symbols(shapes)
     exact = calling.symbols if is_paged(graph) else exact_symbols(stage.groups, stage.extents)
-    axes, segments = Axes.of(graph, exact), _segments(graph)
+    axes, segments = Axes.of(stage.joint or graph, exact), _segments(graph)
     segments = {longest: total for longest, total in segments.items() if longest not in axes.atoms}
     return Plan(
         graph=graph,
@@ -82,7 +84,7 @@ def make_plan(
         rows_are_independent=rows_are_independent(graph, batches),
         groups=stage.groups,
         extents=stage.extents,
-        is_decode=_takes_one_token(graph),
+        is_decode=_takes_one_token(graph) and not stage.joint,
         a_weight=next(map(facts.argument_of, filter(facts.is_weight, given)), None),
         findings=findings,
         requirements=stage.requirements,
@@ -90,6 +92,7 @@ def make_plan(
         sides_will_vary=stage.sides_will_vary,
         ties=tied_sizes(graph, axes),
         segments=segments,
+        joint=stage.joint,
     )
 
 

@@ -20,6 +20,10 @@ from gaudi_compile.report import events
 from gaudi_compile.targets import Kernel, Target
 
 
+class Consumed(list[Tensor]):
+    """Inputs that the caller gives up, so that each is freed after its last use."""
+
+
 class _Compiled:
     def __init__(self, run: Kernel) -> None:
         self.run = run
@@ -76,7 +80,7 @@ class Program:
         last_use = {slots[n]: index for index, region in enumerate(regions) for n in region.inputs}
         freed: list[list[int]] = [[] for _ in regions]
         for slot, index in last_use.items():
-            if slot >= len(placeholders) and slot not in self._results:
+            if slot not in self._results:
                 freed[index].append(slot)
         self._steps = [
             (compiled_region(region, target, folder), [slots[node] for node in region.inputs], dead)
@@ -94,7 +98,7 @@ class Program:
         return {place: reason for places, reason in found if reason for place in places}
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values: list[Any] = list(inputs)
+        values: list[Any] = inputs if isinstance(inputs, Consumed) else list(inputs)
         for compiled, sources, dead in self._steps:
             values += compiled.run(*[values[slot] for slot in sources])
             for slot in dead:

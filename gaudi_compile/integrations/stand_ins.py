@@ -105,12 +105,11 @@ def _difference(ours: object, theirs: object, compares_values: bool) -> str | No
 
 
 def _stand_in_for(original: Function, tensors: Mapping[str, Tensor]) -> Function | None:
-    """The fused ops have no backward, and take no empty tensor."""
+    """The fused ops take no empty tensor."""
     stand_in, given = _chosen[original], tensors.values()
     assert isinstance(stand_in, StandIn)
-    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in given)
     is_empty = any(type(size) is int and not size for x in given for size in x.shape)
-    if needs_gradients or is_empty:
+    if is_empty:
         return None
     if not stand_in.fits(tensors):
         events.warn_once(f"{original.__name__} is not fused: no fused op takes these arguments")

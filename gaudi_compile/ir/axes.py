@@ -9,8 +9,10 @@ import sympy
 from torch import fx
 
 from gaudi_compile.caches import CACHES
+from gaudi_compile.ir import facts
 from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import aten, is_op, shape, specs
+from gaudi_compile.ir.roles import Cotangent
 from gaudi_compile.ir.spec import Size, is_symbolic, tidy
 
 
@@ -29,7 +31,8 @@ class Axes:
     @classmethod
     def of(cls, graph: fx.Graph, exact: Collection[sympy.Symbol] = ()) -> Axes:
         axes = cls([], {}, frozenset(exact))
-        given = {size for node in inputs(graph) for s in specs(node) for size in s.shape}
+        arguments = [n for n in inputs(graph) if not isinstance(facts.role(n), Cotangent)]
+        given = {size for node in arguments for s in specs(node) for size in s.shape}
         for node in graph.nodes:
             if is_op(node, aten.reshape):
                 axes._learn(shape(node.args[0]), shape(node), given)

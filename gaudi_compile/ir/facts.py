@@ -24,6 +24,7 @@ class Origin:
     module: str = ""
     module_type: str = ""
     source: str = ""
+    checkpoint: int = 0  # the number of the checkpointed call that it is in, if it is in one
 
     @functools.cached_property
     def layer(self) -> str:
@@ -67,6 +68,8 @@ stride_order = Fact[tuple[int, ...] | None]("order", None)
 finite = Fact("finite", False)
 # Of a slice: whether its start is known not to be negative.
 counts_from_front = Fact("counts_from_front", False)
+# Of a `gradient` node: a graph of the op that it differentiates.
+differentiated = Fact[fx.Graph | None]("differentiated", None)
 
 
 def is_weight(node: fx.Node) -> bool:

@@ -165,6 +165,8 @@ def has_effect(node: fx.Node) -> bool:
     """Whether the node must run even though nothing uses it."""
     if node.op != "call_function":
         return node.op != "get_attr"
+    if "dropout" in node.kwargs and "seed" not in node.kwargs:  # attention that has none yet
+        return True
     if node.target in _pure:
         return False
     if is_collective(node) or op_name(node) == "at_true_sizes":

@@ -27,6 +27,7 @@ class Calling:
     constants: Sequence[Tensor]  # they follow the arguments
     results: Sequence[Result]
     writes: Sequence[int]  # the arguments that are written to
+    trained: Sequence[int] | None = None  # those that need gradients, if autograd records the call
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Plan:
     ties: Mapping[Size, tuple[Size, int]]
     # The atoms that are the longest of some packed segments, each with the segments' total.
     segments: Mapping[Size, Size]
+    joint: fx.Graph | None = None  # the graph with its backward pass, if it needs one
 
     @property
     def slabs(self) -> list[Slab]:

@@ -105,4 +105,25 @@ class Written(Role):
     target: Role  # a State or a Slab
 
 
+@dataclass(frozen=True)
+class Cotangent(Role):
+    """An input that is the gradient of the result of this number."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class GradientOf(Role):
+    """An output that is the gradient of the argument at this index."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Saved(Role):
+    """What a forward program leaves for its backward program. It stays padded."""
+
+    number: int
+
+
 IN_SLABS = (Slab, Recurrent, CrossCache)  # the inputs that stay in place from step to step

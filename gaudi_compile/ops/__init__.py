@@ -5,21 +5,26 @@ so a target can trace it in place of a kernel that it lacks.
 """
 
 from gaudi_compile.ops.attention import Attention, AttentionPeaks
+from gaudi_compile.ops.attention_backward import AttentionBackward, AttentionForward
 from gaudi_compile.ops.checked_index import CheckedIndex
 from gaudi_compile.ops.collectives import AllGather, AllReduce
 from gaudi_compile.ops.delta_rule import DeltaRule
+from gaudi_compile.ops.dropout import Dropout
 from gaudi_compile.ops.four_bit import PackedMoe, Unpack
 from gaudi_compile.ops.fp8 import Dequantize, Fp8Moe, Fp8Projections, Quantize, StoredLinear
+from gaudi_compile.ops.gradient import Gradient, StopGradient
 from gaudi_compile.ops.kv_append import KvAppend
 from gaudi_compile.ops.library import BODIES, FUSED, FusedOp, gaudi
 from gaudi_compile.ops.moe import Moe, MoePeaks
+from gaudi_compile.ops.moe_backward import MoeBackward
 from gaudi_compile.ops.paged import PagedAttention, PageMask, ReadPages
 from gaudi_compile.ops.projections import Projections
 from gaudi_compile.ops.requirement import Requirement
-from gaudi_compile.ops.rms_norm import RmsNorm
-from gaudi_compile.ops.rope import Rope
+from gaudi_compile.ops.rms_norm import RmsNorm, RmsNormBackward, RmsNormForward
+from gaudi_compile.ops.rope import Rope, RopeBackward
 from gaudi_compile.ops.short_conv import ShortConv
 from gaudi_compile.ops.state_space import SelectiveScan, SsdScan
+from gaudi_compile.ops.token_losses import TokenLosses, TokenLossesBackward
 from gaudi_compile.ops.true_sizes import AtTrueSizes
 
 EXPERTS = (Moe.op, Fp8Moe.op, PackedMoe.op)
@@ -36,15 +41,20 @@ __all__ = [
     "AllReduce",
     "AtTrueSizes",
     "Attention",
+    "AttentionBackward",
+    "AttentionForward",
     "AttentionPeaks",
     "CheckedIndex",
     "DeltaRule",
     "Dequantize",
+    "Dropout",
     "Fp8Moe",
     "Fp8Projections",
     "FusedOp",
+    "Gradient",
     "KvAppend",
     "Moe",
+    "MoeBackward",
     "MoePeaks",
     "PackedMoe",
     "PageMask",
@@ -54,11 +64,17 @@ __all__ = [
     "ReadPages",
     "Requirement",
     "RmsNorm",
+    "RmsNormBackward",
+    "RmsNormForward",
     "Rope",
+    "RopeBackward",
     "SelectiveScan",
     "ShortConv",
     "SsdScan",
+    "StopGradient",
     "StoredLinear",
+    "TokenLosses",
+    "TokenLossesBackward",
     "Unpack",
     "gaudi",
 ]

@@ -7,6 +7,7 @@ from dataclasses import field
 import torch
 from torch import Tensor
 
+from gaudi_compile.ops.dropout import dropped
 from gaudi_compile.ops.examples import Numbers
 from gaudi_compile.ops.fp8_casts import rounded
 from gaudi_compile.ops.library import FusedOp, T, define, summing_dtype
@@ -31,6 +32,8 @@ class Attention(FusedOp[T]):
 
     With ``fp8_scales``, those of q, k, v and the attention weights, k and v are fp8, and the other
     two are cast to it.
+
+    With a ``seed``, that share of the weights is dropped which ``dropout`` gives.
     """
 
     q: T
@@ -47,14 +50,17 @@ class Attention(FusedOp[T]):
     window: int | None = field(default=None, kw_only=True)
     bounds: T | None = field(default=None, kw_only=True)
     longest: int = field(default=0, kw_only=True)
+    dropout: float = field(default=0.0, kw_only=True)
+    seed: T | None = field(default=None, kw_only=True)
 
     def body(self: Attention[Tensor]) -> Tensor:
         if self.fp8_scales is None:
-            weights = _probabilities(self, self.q, self.k, self.replaces_below)
+            weights = probabilities(self, self.q, self.k, self.replaces_below)
+            weights = weights if self.seed is None else dropped(weights, self.seed, self.dropout)
             return _weigh(weights.to(self.v.dtype), self.v)
         of_q, of_k, of_v, of_weights = self.fp8_scales.unbind()
         queries = rounded(self.q, of_q, self.fp8_limit) * (of_q * of_k)
-        weights = _probabilities(self, queries, self.k.float(), self.replaces_below)
+        weights = probabilities(self, queries, self.k.float(), self.replaces_below)
         weights = rounded(weights, of_weights, self.fp8_limit)
         return (_weigh(weights, self.v.float()) * (of_weights * of_v)).to(self.q.dtype)
 
@@ -90,7 +96,7 @@ class AttentionPeaks(FusedOp[T]):
     longest: int = field(default=0, kw_only=True)
 
     def body(self: AttentionPeaks[Tensor]) -> Tensor:
-        return _probabilities(self, self.q, self.k, None).amax(-1).float()
+        return probabilities(self, self.q, self.k, None).amax(-1).float()
 
     def empty_result(self: AttentionPeaks[Tensor]) -> Tensor:
         return self.q.new_empty(self.q.shape[:-1], dtype=torch.float32)
@@ -100,17 +106,21 @@ class AttentionPeaks(FusedOp[T]):
         return [AttentionPeaks(draw.heads(4, 3), draw.heads(2, 5), None, 0.3, True, None, None)]
 
 
-def _probabilities(
+def probabilities(
     a: Attention[Tensor] | AttentionPeaks[Tensor],
     q: Tensor,
     k: Tensor,
     replaces_below: float | None,
+    first: int = 0,
 ) -> Tensor:
-    """The attention weights ``[B, H, Q, S]`` of these queries and keys, with a's settings."""
+    """The attention weights ``[B, H, Q, S]`` of these queries and keys, with a's settings.
+
+    ``first`` is the place of the first query.
+    """
     batch, heads, queries, width = q.shape
     keys = k.shape[2]
     scores = q.reshape(batch, k.shape[1], -1, width) @ k.transpose(2, 3)
-    scores = masked_scores(a, scores.reshape(batch, heads, queries, keys), replaces_below)
+    scores = masked_scores(a, scores.reshape(batch, heads, queries, keys), replaces_below, first)
     if a.sinks is not None:
         column = sink_column(a.sinks).to(scores.dtype).expand(batch, heads, queries, 1)
         scores = torch.cat([scores, column], -1)
@@ -128,7 +138,10 @@ def _weigh(weights: Tensor, v: Tensor) -> Tensor:
 
 
 def masked_scores(
-    a: Attention[Tensor] | AttentionPeaks[Tensor], products: Tensor, replaces_below: float | None
+    a: Attention[Tensor] | AttentionPeaks[Tensor],
+    products: Tensor,
+    replaces_below: float | None,
+    first: int = 0,
 ) -> Tensor:
     """What the softmax is taken of, given the products ``[B, H, Q, S]`` of queries and keys."""
     scores = products.to(summing_dtype(products)) * a.scale
@@ -141,7 +154,7 @@ def masked_scores(
             scores = scores.masked_fill(a.mask <= replaces_below, 0.0)
         scores = scores + a.mask
     if a.causal:
-        visible = causal_mask(scores.shape[2], scores.shape[3], scores.device, a.window)
+        visible = causal_mask(scores.shape[2], scores.shape[3], scores.device, a.window, first)
         scores = scores.masked_fill(~visible, -torch.inf)
     if a.bounds is not None:
         numbers = segment_numbers(a.bounds, scores.shape[3])
@@ -155,7 +168,9 @@ def segment_numbers(bounds: Tensor, tokens: int) -> Tensor:
     return torch.searchsorted(bounds, places, right=True)
 
 
-def causal_mask(queries: int, keys: int, device: torch.device, window: int | None = None) -> Tensor:
-    rows = torch.arange(queries, device=device).reshape(1, 1, queries, 1)
+def causal_mask(
+    queries: int, keys: int, device: torch.device, window: int | None = None, first: int = 0
+) -> Tensor:
+    rows = torch.arange(first, first + queries, device=device).reshape(1, 1, queries, 1)
     columns = torch.arange(keys, device=device).reshape(1, 1, 1, keys)
     return columns <= rows if window is None else (columns <= rows) & (columns > rows - window)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gaudi_compile.ops import chunks
 from gaudi_compile.ops.examples import Numbers
-from gaudi_compile.ops.library import FusedOp, T, define, same_sizes
+from gaudi_compile.ops.library import FusedOp, T, define, same_sizes, with_gradient_of_body
 
 
+@with_gradient_of_body
 @define("delta_rule", returns="Tensor[]")
 class DeltaRule(FusedOp[T]):
     """For each token: ``S *= exp(g)``, ``S += outer(k, beta * (v - k @ S))``, and ``q @ S``.

@@ -134,3 +134,24 @@ def same_sizes(sizes: Sequence[int], others: Sequence[int]) -> None:
     """Raises unless they are equal, and tells a trace with symbolic sizes that they are."""
     for size, other in zip(sizes, others, strict=True):
         check_size(size == other)
+
+
+def with_gradient_of_body(cls: Defined) -> Defined:
+    """For an op that Dynamo's own graph holds, which autograd may then run by itself."""
+
+    def keep(ctx: Any, inputs: Sequence[object], output: object) -> None:
+        ctx.places = [at for at, x in enumerate(inputs) if isinstance(x, Tensor)]
+        ctx.others = [None if at in ctx.places else x for at, x in enumerate(inputs)]
+        ctx.save_for_backward(*(inputs[at] for at in ctx.places))
+
+    def backward(ctx: Any, cotangents: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        def body(*tensors: Tensor) -> object:
+            given = dict(zip(ctx.places, tensors, strict=True))
+            return cls(*(given.get(at, x) for at, x in enumerate(ctx.others))).body()
+
+        pull = torch.func.vjp(body, *ctx.saved_tensors)[1]
+        found = dict(zip(ctx.places, pull(cotangents), strict=True))
+        return tuple(map(found.get, range(len(ctx.needs_input_grad))))
+
+    torch.library.register_autograd(cls.op, backward, setup_context=keep, lib=_library)
+    return cls

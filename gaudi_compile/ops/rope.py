@@ -23,12 +23,7 @@ class Rope(FusedOp[T]):
     pairs: bool
 
     def body(self: Rope[Tensor]) -> Tensor:
-        x, half = self.x, self.x.shape[-1] // 2
-        if self.pairs:
-            turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).reshape(x.shape)
-        else:
-            turned = torch.cat([-x[..., half:], x[..., :half]], -1)
-        return (x * self.cos + turned * self.sin).contiguous()
+        return (self.x * self.cos + _turned(self.x, self.pairs) * self.sin).contiguous()
 
     def empty_result(self: Rope[Tensor]) -> Tensor:
         return self.x.new_empty(self.x.shape)
@@ -37,3 +32,22 @@ class Rope(FusedOp[T]):
     def examples(draw: Numbers) -> list[Rope[Tensor]]:
         tensors = draw.heads(2, 3), draw(2, 1, 3, 8), draw(2, 1, 3, 8)
         return [Rope(*tensors, pairs) for pairs in (False, True)]
+
+
+@define("rope_backward")
+class RopeBackward(Rope[T]):
+    """``x`` is the gradient of the result, and the tables are those of the forward op."""
+
+    def body(self: RopeBackward[Tensor]) -> Tensor:
+        return (self.x * self.cos - _turned(self.x * self.sin, self.pairs)).contiguous()
+
+    @staticmethod
+    def examples(draw: Numbers) -> list[RopeBackward[Tensor]]:  # type: ignore[override]
+        return [RopeBackward(**vars(call)) for call in Rope.examples(draw)]
+
+
+def _turned(x: Tensor, pairs: bool) -> Tensor:
+    if pairs:
+        return torch.stack([-x[..., 1::2], x[..., 0::2]], -1).reshape(x.shape)
+    half = x.shape[-1] // 2
+    return torch.cat([-x[..., half:], x[..., :half]], -1)

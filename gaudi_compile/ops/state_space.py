@@ -12,11 +12,12 @@ from torch import Tensor
 
 from gaudi_compile.ops import chunks
 from gaudi_compile.ops.examples import Numbers
-from gaudi_compile.ops.library import FusedOp, T, define, same_sizes
+from gaudi_compile.ops.library import FusedOp, T, define, same_sizes, with_gradient_of_body
 
 _RUN = 8  # tokens that the selective scan takes one by one, and for which it holds one state
 
 
+@with_gradient_of_body
 @define("ssd_scan", returns="Tensor[]")
 class SsdScan(FusedOp[T]):
     """Mamba-2's, with one decay for each head, which makes a chunk a few matmuls.
@@ -67,6 +68,7 @@ class SsdScan(FusedOp[T]):
             yield SsdScan(draw(2, length, 4, 5), *rates, b, c, state)
 
 
+@with_gradient_of_body
 @define("selective_scan", returns="Tensor[]")
 class SelectiveScan(FusedOp[T]):
     """Mamba's, with a decay for each entry of the state.

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -21,9 +22,9 @@ from gaudi_compile.compat.operators import (
 from gaudi_compile.compat.symbols import SYMBOLIC, example
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.errors import Unsupported
-from gaudi_compile.ir import Builder, Origin, Spec, aten, facts, is_op
+from gaudi_compile.ir import Builder, Origin, Spec, aten, facts, is_op, spec
 from gaudi_compile.ir.graphs import inputs
-from gaudi_compile.ir.nodes import blamed, is_view, op_name, sizes_in
+from gaudi_compile.ir.nodes import blamed, is_tensor, is_view, op_name, sizes_in
 from gaudi_compile.ir.plan import Calling, Captured
 from gaudi_compile.ir.roles import Activation, Weight
 from gaudi_compile.ir.symbols import to_size
@@ -50,10 +51,12 @@ def _is_taken(value: object) -> bool:
     return type(value) in _PLAIN_INPUTS or isinstance(value, PackedTensor)
 
 
-def read(module: fx.GraphModule, traced: fx.GraphModule, args: Sequence[object]) -> Captured:
+def read(
+    module: fx.GraphModule, traced: fx.GraphModule, args: Sequence[object], is_training: bool
+) -> Captured:
     """``traced`` is Dynamo's ``module`` in ATen ops. The result still has its mutations."""
     weights = list(map(dynamo_nodes.is_parameter, inputs(module.graph), args))
-    reader = _Reader(traced, args, weights)
+    reader = _Reader(traced, args, weights, is_training)
     reader.read()
     return as_captured(reader.graph, module, reader.constants)
 
@@ -70,6 +73,19 @@ def refuse_unknown_sizes(captured: Captured) -> None:
     for node in captured.graph.nodes:
         if any(not size.free_symbols <= known for size in sizes_in(node)):
             raise Unsupported(f"a size at {op_name(node)} depends on a tensor's values")
+
+
+def note_training(captured: Captured, module: fx.GraphModule) -> Captured:
+    """Say which arguments need gradients, and which nodes are inside a checkpointed call."""
+    if not torch.is_grad_enabled():
+        raise Unsupported("it switches gradients on")
+    nodes = list(module.graph.nodes)
+    for node in captured.graph.nodes:
+        if (step := facts.step(node)) and (number := dynamo_nodes.checkpoint(nodes[step])):
+            facts.origin.set(node, replace(facts.origin(node), checkpoint=number))
+    values = enumerate(tracing.example_values(module))
+    trained = [at for at, value in values if getattr(value, "requires_grad", False)]
+    return replace(captured, calling=replace(captured.calling, trained=trained))
 
 
 def add_argument(end: fx.Node, index: int, value: torch.Tensor, weight: object = None) -> fx.Node:
@@ -110,27 +126,33 @@ def _symbol_sources(values: Sequence[Any]) -> dict[sympy.Symbol, tuple[int, int 
 
 class _Reader:
     def __init__(
-        self, traced: fx.GraphModule, args: Sequence[Any], weights: Sequence[bool]
+        self,
+        traced: fx.GraphModule,
+        args: Sequence[Any],
+        weights: Sequence[bool],
+        is_training: bool,
     ) -> None:
         self.traced, self.args, self.weights, self.graph = traced, args, weights, fx.Graph()
         self.constants: list[torch.Tensor] = []
         self.end = self.graph.output(())
         self.values: dict[fx.Node, Any] = {}
+        self._is_training, self._grad_enabled = is_training, torch.is_grad_enabled()
+        self._switch: fx.Node | None = None  # the last node before gradients were switched off
 
     def read(self) -> None:
-        grad_enabled = torch.is_grad_enabled()
         for index, node in enumerate(self.traced.graph.nodes):
             facts.origin.set(self.end, origin_of(node))
             if node.op == "output":
                 self.end.args = (tuple(fx.map_arg(node.args[0], self.values.__getitem__)),)
             elif node.target is autocast.SET_GRAD_ENABLED:
-                grad_enabled = node.args[0]
+                self._grad_enabled = bool(node.args[0])
+                self._switch = self.end.prev if self._is_training and not node.args[0] else None
             elif node.target not in autocast.SWITCHES and not is_op(node, *_CHECKED):
                 try:
                     self.values[node] = self._translate(node, index)
                 except Unsupported as reason:
                     raise Unsupported(str(reason), blamed(node)) from None
-        if grad_enabled != torch.is_grad_enabled():
+        if self._grad_enabled != torch.is_grad_enabled():
             raise Unsupported("it switches gradients on or off for good")
 
     def _translate(self, node: fx.Node, index: int) -> Any:
@@ -148,7 +170,7 @@ class _Reader:
             raise Unsupported(f"it calls {op_name(node)}, which is not a tensor op")
         if node.meta.get("is_opaque"):
             raise Unsupported(f"what {op_name(node)} does inside cannot be retraced")
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._operand)
         new = Builder(self.end).call(node.target, *args, like=_spec(value), **kwargs)
         facts.step.set(new, facts.step(node))
         if isinstance(value, torch.Tensor):
@@ -158,6 +180,17 @@ class _Reader:
             is_copy = isinstance(value, torch.Tensor) and storage_id(value) != storage_id(source)
             facts.aliases.set(new, not is_copy)
         return new
+
+    def _operand(self, node: fx.Node) -> Any:
+        """Under ``no_grad``, an op reads what was made before through a ``detach``."""
+        x = self.values[node]
+        if self._switch is None or not isinstance(x, fx.Node) or x > self._switch:
+            return x
+        if not is_tensor(x) or not spec(x).dtype.is_floating_point:
+            return x
+        stopped = Builder(self.end).call(aten.detach.default, x, like=spec(x).like())
+        facts.aliases.set(stopped, True)
+        return stopped
 
     def _constant(self, value: torch.Tensor) -> fx.Node:
         if isinstance(value, tracing.FakeTensor):

@@ -37,7 +37,7 @@ class _Parts:
     hides_with_a_number: bool = False  # and not with -inf
 
 
-def split_causal_masks(graph: fx.Graph) -> None:
+def split_causal_masks(graph: fx.Graph, is_training: bool = False) -> None:
     for node in Attention.find(graph):
         call, parts, length = Attention.of(node), _Parts(), shape(node)[2]
         if call.mask is None or call.causal or length == 1:
@@ -48,6 +48,8 @@ def split_causal_masks(graph: fx.Graph) -> None:
             if parts.window < length:
                 continue
             parts.window = None
+        if is_training and parts.hides_with_a_number and parts.flags:
+            continue  # a query that sees no key has a gradient, which the mean below would not give
         is_flags = spec(call.mask).dtype == torch.bool and not parts.window
         if shape(call.k)[2] == length if parts.is_causal else is_flags:
             _replace(node, call, parts)

@@ -10,7 +10,7 @@ from torch import fx
 
 from gaudi_compile.ir import Builder, Spec, aten, facts, is_op, shape, spec
 from gaudi_compile.ir.nodes import integer, listed, operand
-from gaudi_compile.ops import CheckedIndex
+from gaudi_compile.ops import CheckedIndex, TokenLosses
 
 _ALONG_AN_AXIS = (
     aten.index_select, aten.index_copy, aten.index_add, aten.gather, aten.scatter, aten.scatter_add,
@@ -35,6 +35,8 @@ def _indices(node: fx.Node) -> list[tuple[fx.Node, int, bool]]:
     """Each index of the node, the axis that it indexes, and whether it may count from the end."""
     if is_op(node, aten.embedding):
         return [(operand(node, 1), 0, False)]
+    if is_op(node, TokenLosses.op):
+        return [(operand(node, 1), 1, False)]
     if is_op(node, *_ALONG_AN_AXIS) and shape(node.args[0]):
         return [(operand(node, 2), integer(node, 1), False)]
     if is_op(node, aten.index_fill) and shape(node.args[0]):

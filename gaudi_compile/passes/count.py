@@ -17,6 +17,12 @@ _ORDER = (
     "rms_norm", "rope", "attention", "paged_attention", "kv_append", "moe",
     "short_conv", "delta_rule", "ssd_scan", "selective_scan",
     "fp8_linear", "fp8_kv", "fp8_attention", "fp8_moe", "unpack", "packed_moe",
+    "rms_norm_backward", "rope_backward", "attention_backward", "moe_backward",
+)  # fmt: skip
+_COUNTED = (
+    gaudi.rms_norm, gaudi.rope, gaudi.moe, gaudi.unpack, *RECURRENT, gaudi.rms_norm_forward,
+    gaudi.attention_forward, gaudi.rms_norm_backward, gaudi.rope_backward, gaudi.attention_backward,
+    gaudi.moe_backward,
 )  # fmt: skip
 
 
@@ -40,5 +46,4 @@ def rewrites_of(node: fx.Node) -> list[str]:
         return ["fp8_linear"] * len(specs(node))
     if is_op(node, gaudi.fp8_moe, gaudi.packed_moe):
         return ["moe", op_name(node)]
-    counted = gaudi.rms_norm, gaudi.rope, gaudi.moe, gaudi.unpack, *RECURRENT
-    return [op_name(node)] * is_op(node, *counted)
+    return [op_name(node).removesuffix("_forward")] * is_op(node, *_COUNTED)

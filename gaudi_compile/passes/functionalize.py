@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,7 @@ from gaudi_compile.ir.nodes import (
 from gaudi_compile.ir.plan import Captured
 from gaudi_compile.ir.results import Input, Output, Result, Value, View
 from gaudi_compile.ir.roles import Returned, Role, State, Written
+from gaudi_compile.passes.training.tracking import tracked_nodes
 
 _RESHAPES = (
     aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze,
@@ -74,8 +76,8 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 class _Functionalizer:
-    def __init__(self) -> None:
-        self.graph = fx.Graph()
+    def __init__(self, trained: Sequence[int] | None) -> None:
+        self.graph, self.trained = fx.Graph(), trained
         self.end = self.graph.output(())
         self.build = Builder(self.end)
         self.values: dict[fx.Node, fx.Node] = {}
@@ -104,6 +106,12 @@ class _Functionalizer:
         elif not is_op(node, aten.detach_):
             value = self.out_of_place(node)  # it refuses an op that writes to anything else
             self.write(operand(node), value)
+        else:
+            self._refuse_if_tracked(operand(node), "detaches a tensor in place")
+
+    def _refuse_if_tracked(self, node: fx.Node, what: str) -> None:
+        if self.trained and self.read(node) in tracked_nodes(self.graph, self.trained):
+            raise Unsupported(f"it {what}, and that tensor needs a gradient")
 
     def out_of_place(self, node: fx.Node) -> fx.Node:
         name, schema = op_name(node), schema_of(node.target)
@@ -173,6 +181,8 @@ class _Functionalizer:
     def scatter(self, view: fx.Node, parent: fx.Node, value: fx.Node) -> fx.Node:
         """The value of ``parent`` once ``view`` holds ``value``."""
         call = self.build.call
+        if is_op(view, aten.detach):
+            self._refuse_if_tracked(parent, "writes to a tensor where autograd does not see it")
         if is_op(view, aten.slice, aten.select):
             op = aten.slice_scatter if is_op(view, aten.slice) else aten.select_scatter
             where = list(arguments(view).values())[1:]
@@ -194,7 +204,7 @@ class _Functionalizer:
 
 
 def functionalize(captured: Captured) -> Captured:
-    old, state = captured.graph, _Functionalizer()
+    old, state = captured.graph, _Functionalizer(captured.calling.trained)
     for node in old.nodes:
         try:
             if node.op != "output":
@@ -239,4 +249,6 @@ def functionalize(captured: Captured) -> Captured:
     prune(state.graph)
     mutations = (node for node in old.nodes if is_mutation(node) and _base(node) in written)
     steps = [step for node in mutations for step in blamed(node)]
+    if writes and captured.calling.trained is not None:
+        raise Unsupported("it writes to an input while gradients are enabled", steps)
     return Captured(state.graph, replace(captured.calling, results=results, writes=writes), steps)

@@ -44,9 +44,13 @@ def _may_cross(node: fx.Node) -> bool:
     return isinstance(dynamo_nodes.value(node), Tensor | torch.SymInt)
 
 
-def _can_be_cut(graph: fx.Graph) -> bool:
-    switches = graph.find_nodes(op="call_function", target=autocast.SET_GRAD_ENABLED)
-    keeps_mode = all(node.args[0] == torch.is_grad_enabled() for node in switches)
+def _keeps_grad_mode(nodes: Sequence[fx.Node]) -> bool:
+    switches = [node for node in nodes if node.target is autocast.SET_GRAD_ENABLED]
+    return not switches or bool(switches[-1].args[0]) == torch.is_grad_enabled()
+
+
+def _can_be_cut(graph: fx.Graph, layers: Sequence[Sequence[fx.Node]]) -> bool:
+    keeps_mode = all(map(_keeps_grad_mode, layers))
     has_plain_results = all(isinstance(x, fx.Node) and _may_cross(x) for x in outputs(graph))
     return keeps_mode and has_plain_results and not any(map(dynamo_nodes.restrides, graph.nodes))
 
@@ -106,7 +110,7 @@ class _Layers:
         self._end = self._graph.output(())
         work = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
         layers = kinds.layers_in(work, lambda node: origin_of(node).layer, _may_cross)
-        is_cut = len(layers) > 1 and _can_be_cut(module.graph)
+        is_cut = len(layers) > 1 and _can_be_cut(module.graph, layers)
         self.runs = kinds.as_runs(layers, self._describe) if is_cut else []
 
     def _describe(self, given: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> Hashable:

@@ -60,6 +60,8 @@ def _reason(module: fx.GraphModule, node: fx.Node, floats: Collection[fx.Node]) 
     if node.op in ("call_module", "get_attr"):
         is_body = isinstance(getattr(module, str(node.target), None), fx.GraphModule)
         return "" if is_body else f"it holds the opaque object {node.target}"
+    if dynamo_nodes.hides_a_backward(node):
+        return f"{name} may have a backward pass of its own"
     if name == "requires_grad_":
         return "it returns a tensor that requires gradients"
     if "as_strided" in name or name in _READS_LAYOUT:

@@ -29,6 +29,7 @@ class Capturing:
     module: fx.GraphModule
     args: Sequence[object]
     floats: Mapping[int, float]  # the literal for each Python float that Dynamo passes as a tensor
+    is_training: bool = False
     captured: Captured = field(init=False)
 
 
@@ -39,6 +40,7 @@ class Reading:
     module: fx.GraphModule
     args: Sequence[object]
     floats: Mapping[int, float]
+    is_training: bool
     traced: fx.GraphModule = field(init=False)
     captured: Captured = field(init=False)
 
@@ -57,10 +59,16 @@ class Planning:
     dense_experts_for: Collection[str]
     multiplies_stored_fp8: bool
     findings: GraphReport
+    trained: Sequence[int] | None = None  # the arguments that need gradients
+    joint: fx.Graph | None = field(init=False, default=None)
     sides_will_vary: bool | None = field(init=False, default=None)
     requirements: fx.Graph | None = field(init=False, default=None)
     extents: list[Extent] = field(init=False, default_factory=list)
     groups: list[CacheGroup] = field(init=False, default_factory=list)
+
+    @property
+    def is_training(self) -> bool:
+        return self.trained is not None
 
 
 @dataclass

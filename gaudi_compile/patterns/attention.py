@@ -60,6 +60,7 @@ class Attention:
     softcap: float | None = None
     sinks: fx.Node | None = None
     replaces_below: float | None = None
+    dropout: float = 0.0
 
     def emit(self, b: Builder) -> fx.Node:
         dtype = torch.promote_types(spec(self.q).dtype, spec(self.v).dtype)
@@ -76,7 +77,9 @@ class Attention:
         if sinks and product(shape(sinks)) == self.sizes[1]:
             sinks = b.reshape(sinks, self.sizes[1:2])
         scoring = (mask, float(self.scale), causal, self.softcap, sinks)
-        fused = ops.Attention(q, k, v, *scoring, replaces_below=self.replaces_below)
+        fused = ops.Attention(
+            q, k, v, *scoring, replaces_below=self.replaces_below, dropout=self.dropout
+        )
         if is_symbolic(self.sizes[1]):  # kernels take a fixed number of heads
             q, k, v = (_heads_into_batch(b, x, self.sizes) for x in (q, k, v))
             fused = replace(fused, q=q, k=k, v=v)
@@ -149,9 +152,13 @@ def _ungrouped(b: Builder, x: fx.Node) -> fx.Node:
     return x
 
 
-def match(node: fx.Node) -> Attention | None:
+def match(node: fx.Node, may_drop: bool = False) -> Attention | None:
+    """Only in training ``may_drop``, since the fused op draws other numbers than eager code."""
     is_whole = is_op(node, aten.scaled_dot_product_attention)
     found = _sdpa(node) if is_whole else _spelt_out(node) if is_op(node, aten.softmax) else None
+    require(
+        may_drop or not (found and found.dropout), "dropout is applied to the attention weights"
+    )
     if found and is_symbolic(heads := found.sizes[1]):
         is_plain = all(shape(x)[1:-2] == (heads,) for x in (found.q, found.k, found.v))
         require(is_plain and not found.terms and not found.sinks, "the number of heads varies")
@@ -170,7 +177,6 @@ def _sizes(sizes: tuple[Size, ...], *operands: fx.Node) -> tuple[Size, ...]:
 def _sdpa(node: fx.Node) -> Attention:
     a = arguments(node)
     q, k, v, mask = a["query"], a["key"], a["value"], a["attn_mask"]
-    require(a["dropout_p"] == 0, "dropout is applied to the attention weights")
     require(len({len(shape(x)) for x in (q, k, v)}) == 1, "q, k and v differ in rank")
     full = (*shape(node)[:-1], shape(k)[-2])
     sizes, like = _sizes(full, q, k, v), spec(node).like(full)
@@ -182,7 +188,17 @@ def _sdpa(node: fx.Node) -> Attention:
     elif mask is not None:
         terms = [Term("add", mask, None, like.like(dtype=spec(mask).dtype))]
     scale = shape(q)[-1] ** -0.5 if a["scale"] is None else a["scale"]
-    return Attention(node, q, k, v, sizes, scale, terms=terms, causal=a["is_causal"])
+    return Attention(
+        node,
+        q,
+        k,
+        v,
+        sizes,
+        scale,
+        terms=terms,
+        causal=a["is_causal"],
+        dropout=float(a["dropout_p"]),
+    )
 
 
 def _spelt_out(softmax: Any) -> Attention | None:
@@ -201,8 +217,9 @@ def _spelt_out(softmax: Any) -> Attention | None:
             "the scores are joined to something other than a column")  # fmt: skip
     scores = read_scores(path)
     *steps, root = weights
+    drops = [step for step in steps if is_op(step, aten.dropout)][:1]
     for step in steps:
-        if not _zeroes_hidden_weights(step, scores.terms):
+        if step not in drops and not _zeroes_hidden_weights(step, scores.terms):
             _check_weights_step(step, shape(logits), has_sinks=sinks is not None)
     require(shape(root.args[0])[-2:] == shape(logits)[-2:], "the weights are reshaped across keys")
     scaling = None if sinks else sink_patterns.from_scaling([logits, *_casts_into(softmax)], root)
@@ -226,7 +243,7 @@ def _spelt_out(softmax: Any) -> Attention | None:
         root, sinks = scaling.product, scaling.sinks
     return Attention(
         root, q, k, v, sizes, scores.scale, scores.product, scores.terms, False, scores.softcap,
-        sinks, scores.replaces_below,
+        sinks, scores.replaces_below, sum(float(arguments(step)["p"]) for step in drops),
     )  # fmt: skip
 
 
@@ -285,7 +302,6 @@ def _zeroes_hidden_weights(step: fx.Node, terms: list[Term]) -> bool:
 
 
 def _check_weights_step(step: Any, sizes: tuple[Size, ...], has_sinks: bool) -> None:
-    require(not is_op(step, aten.dropout), "dropout is applied to the attention weights")
     cut = last_axis_slice(step)
     drops_sinks = has_sinks and cut is not None and cut[1:] == (0, sizes[-1], 1)
     regroups = is_op(step, aten.reshape) and shape(step)[-2:] == sizes[-2:]

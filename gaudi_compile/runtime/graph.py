@@ -17,6 +17,7 @@ from torch import fx
 from gaudi_compile.compat import autocast, dynamo_nodes, frames, tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.compat.traced_frame import TracedFrame, traced_frame
+from gaudi_compile.compiler.cut import talks
 from gaudi_compile.compiler.disk import entries
 from gaudi_compile.compiler.plans import capture, make_plan
 from gaudi_compile.distributed import dtensor, peers
@@ -36,6 +37,7 @@ from gaudi_compile.runtime import fallback, requests, retraces
 from gaudi_compile.runtime.plan_buckets import Setting
 from gaudi_compile.runtime.runner import PlanRunner
 from gaudi_compile.runtime.tool import PlanCall, Tool
+from gaudi_compile.runtime.training import TrainingRunner
 from gaudi_compile.targets import Target, target_for
 
 MOST_PLANS = 32
@@ -76,6 +78,13 @@ class Version:
     def symbol_values(self, args: Sequence[Any]) -> list[int]:
         sources = self.captured.calling.symbols.values()
         return [args[index] if axis is None else args[index].shape[axis] for index, axis in sources]
+
+    def run(self, call: PlanCall, args: Sequence[object], values: list[int]) -> Sequence[object]:
+        is_training = self.captured.calling.trained is not None
+        if is_training or not (torch.is_grad_enabled() or autocast.is_on()):
+            return call(args, values)
+        with torch.no_grad(), autocast.off():  # both are already part of the graph
+            return call(args, values)
 
     def writes_to_an_alias(self, args: Sequence[Any]) -> bool:
         written = {storage_id(args[index]) for index in self.writes}
@@ -188,8 +197,10 @@ class CompiledGraph:
                 tell(self, fault)
 
     def _why_not_ours(self) -> str | None:
-        if tracing.needs_gradients(self.module):
-            return "gradients are enabled, and the fast path needs torch.no_grad()"
+        if tracing.needs_gradients(self.module) and (
+            dtensor.is_sharded(self.module) or any(map(talks, self.module.graph.nodes))
+        ):
+            return "gradients are enabled in a graph that is shared between ranks"
         return None if dtensor.is_sharded(self.module) else odd_input(self.module)
 
     @functools.cached_property
@@ -274,10 +285,7 @@ class CompiledGraph:
         call = next((call for runner, call in version.plans if runner.holds_for(values)), None)
         if call is None:
             return self._run_new_plan(version, args, values)
-        if torch.is_grad_enabled() or autocast.is_on():  # both are already part of the graph
-            with torch.no_grad(), autocast.off():
-                return call(args, values)
-        return call(args, values)
+        return version.run(call, args, values)
 
     def _capture(self, floats: tuple[str, ...], args: Sequence[object]) -> Version:
         _ = self.target  # an unknown device is an error, whatever else is wrong
@@ -334,10 +342,9 @@ class CompiledGraph:
             self.notes.not_bucketed()
             events.warn_once(_PER_PICTURE)
         try:
-            with torch.no_grad(), autocast.off():
-                results = call(args, values)
+            results = version.run(call, args, values)
         except Unsupported as reason:
-            if exact_sizes:
+            if exact_sizes or (runner.plan.joint and reason.steps):
                 raise
             self.notes.not_bucketed()
             self.notes.refuse(Refusal("padding", "", str(reason)), _PER_SIZE)
@@ -375,7 +382,7 @@ class CompiledGraph:
             self.options, self.target, self.notes, self._number, self._peers, tools,
             self.traced.frame, stored,
         )  # fmt: skip
-        runner = PlanRunner(plan, setting)
+        runner = (TrainingRunner if plan.joint else PlanRunner)(plan, setting)
         call: PlanCall = runner
         for tool in tools:
             call = tool.around_call(call, runner, self.module)

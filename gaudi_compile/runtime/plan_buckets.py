@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -24,6 +24,7 @@ from gaudi_compile.ir.sizes import SizeValues
 from gaudi_compile.options import Options
 from gaudi_compile.passes import pipeline
 from gaudi_compile.passes.join import Joint
+from gaudi_compile.passes.pad.interpreter import UnpaddedOp
 from gaudi_compile.passes.stages import Specialising
 from gaudi_compile.quant.bindings import QuantBindings
 from gaudi_compile.report import events
@@ -34,7 +35,10 @@ from gaudi_compile.runtime.owners import Owner
 from gaudi_compile.runtime.signature import Signature
 from gaudi_compile.runtime.tool import Tool
 from gaudi_compile.targets import Target
+from gaudi_compile.targets.driver import SizedRun
 from gaudi_compile.targets.launcher import Access, Launcher, Run
+
+Built = tuple[SizedRun, list[Callable[[], None]]]  # with what is to be done after its first run
 
 MOST_BUCKETS = 1024  # programs that one plan keeps; past it the oldest goes
 _AT_TRUE_SIZES = "one op runs by itself at its true sizes, between bucketed programs"
@@ -151,24 +155,42 @@ class PlanBuckets:
     def _build(self, call: Call, name: str, joint: Joint | None) -> Bucket:
         plan, target, notes = self.plan, self._target, self.setting.notes
         sizes, static = self.sizes(call), self._specialise(call, name, joint)
-        memory.check_program(static.padded.graph, call.tensors, target, name)
+        if not plan.joint:  # which would count all that a backward pass computes again as held
+            memory.check_program(static.padded.graph, call.tensors, target, name)
         for op in static.padded.unpadded:
             notes.not_bucketed()
             notes.refuse(refusal("padding", op.node, op.reason), _AT_TRUE_SIZES)
+        access = self._signature.joined_access(joint) if joint else self._signature.access
+        run, after_first_run = self._programs(static, access, name)
+        true_sizes = evaluator(plan.symbols, static.padded.values)
+        shapes, is_one = self._signature.shapes(sizes), not static.padded.unpadded
+        return Bucket(name, run, true_sizes, shapes, access, after_first_run, is_one)
+
+    def _programs(self, static: Specialising, access: Sequence[Access], name: str) -> Built:
         programs: list[tuple[fx.Graph, Program]] = []
         compile_part = functools.partial(self._compile, programs)
-        access = self._signature.joined_access(joint) if joint else self._signature.access
-        run = parts.runner(static, access, compile_part, target.safe_ops)
+        run = parts.runner(static, access, compile_part, self._target.safe_ops)
+        piece, unpadded = self.setting.piece, static.padded.unpadded
+        return run, self._announce(static.padded.graph, name, piece, unpadded, programs)
+
+    def _announce(
+        self,
+        graph: fx.Graph,
+        name: str,
+        piece: Hashable,
+        unpadded: Sequence[UnpaddedOp],
+        programs: Sequence[tuple[fx.Graph, Program]],
+    ) -> list[Callable[[], None]]:
+        """Tell the report and the tools. Gives what is to be done after the first run."""
+        plan, target = self.plan, self._target
+        plain = plan.findings.without_kernel
         report = functools.partial(
-            report_kernels, notes, self.setting.piece, target, static.padded.unpadded, programs
+            report_kernels, self.setting.notes, piece, target, unpadded, programs, plain
         )
         report()
         for tool in self.setting.tools:
-            tool.program_built(plan, target, name, static.padded.graph)
-        true_sizes = evaluator(plan.symbols, static.padded.values)
-        again = [report] if target.capabilities.compiles_at_first_call else []
-        shapes, is_one = self._signature.shapes(sizes), not static.padded.unpadded
-        return Bucket(name, run, true_sizes, shapes, access, [*again], is_one)
+            tool.program_built(plan, target, name, graph)
+        return [report] if target.capabilities.compiles_at_first_call else []
 
     def _compile(
         self, programs: list[tuple[fx.Graph, Program]], graph: fx.Graph, access: Sequence[Access]

@@ -31,6 +31,7 @@ from gaudi_compile.runtime.owners import owner_of
 from gaudi_compile.runtime.plan_buckets import PlanBuckets, Setting
 from gaudi_compile.runtime.signature import Signature
 from gaudi_compile.runtime.slabs import Lengths, OpenSlabs, holding
+from gaudi_compile.targets.launcher import Launcher
 
 
 def _with_offsets(call: Call) -> list[int]:
@@ -39,11 +40,15 @@ def _with_offsets(call: Call) -> list[int]:
 
 
 class PlanRunner:
+    BUCKETS = PlanBuckets
+
     def __init__(self, plan: Plan, setting: Setting) -> None:
         self.plan, self.setting = plan, setting
         options, target = setting.options, setting.target
         self._target = target
         self.launcher = target.launcher(options, has_peers=bool(setting.peers))
+        if plan.joint:  # a replay would write over what is saved for a backward pass
+            self.launcher = Launcher()
         capabilities = target.capabilities
         device_memory = capabilities.figures.memory if capabilities.figures else None
         self._bucketing = Bucketing(plan, options, device_memory)
@@ -63,7 +68,7 @@ class PlanRunner:
         exact = exact_symbols(plan.groups, plan.extents)
         self._atoms = evaluator([*symbols, *exact], plan.axes.atoms)
         self._known = Formulas(symbols, self._sizes_known_before())
-        self._buckets = PlanBuckets(
+        self._buckets = self.BUCKETS(
             plan, setting, self.signature, self.launcher, self._bucketing, self._quant
         )
         self._hand_out = [
@@ -91,8 +96,7 @@ class PlanRunner:
 
     def __call__(self, args: Sequence[object], symbol_values: Sequence[int]) -> list[object]:
         """Raises ``Unsupported``, before anything has run, if the graph cannot be padded."""
-        if self.plan.requirements:
-            evaluate(self.plan.requirements, self.tensors(args), self._known(symbol_values))
+        self.check_requirements(args, symbol_values)
         request = requests.current(self._target)
         if request.take_call and (taken := request.take_call(self, args, symbol_values)):
             return taken
@@ -106,6 +110,10 @@ class PlanRunner:
             return self.results(call, self._parts.run(run_part, rows, call.opened))
         return self.results(call, self._run(call))
 
+    def check_requirements(self, args: Sequence[object], symbol_values: Sequence[int]) -> None:
+        if self.plan.requirements:
+            evaluate(self.plan.requirements, self.tensors(args), self._known(symbol_values))
+
     def results(self, call: Call, made: list[Tensor]) -> list[object]:
         """What Dynamo expects, from a tensor for each of the plan's output roles."""
         self._quant.finish(call.tensors, made)
@@ -113,9 +121,7 @@ class PlanRunner:
         return results.assemble(self.plan.calling.results, call.tensors, returned, call.known)
 
     def _run(self, call: Call) -> list[Tensor]:
-        inputs = self.open(call)
-        true_sizes = self.true_sizes(call)
-        inputs.append(torch.tensor(true_sizes, dtype=torch.int64, device=self._target.device))
+        inputs = self.with_true_sizes(call, self.open(call))
         computed = self.launch(call, inputs)
         self.signature.store_writes(call.tensors, inputs, call.bucket.shapes, self._true(call))
         return self.close(call, computed)
@@ -139,6 +145,10 @@ class PlanRunner:
 
     def true_sizes(self, call: Call) -> list[int]:
         return call.bucket.true_sizes(*_with_offsets(call))
+
+    def with_true_sizes(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
+        sizes = self.true_sizes(call)
+        return [*inputs, torch.tensor(sizes, dtype=torch.int64, device=self._target.device)]
 
     def launch(self, call: Call, inputs: list[Tensor]) -> list[Tensor]:
         bucket = call.bucket

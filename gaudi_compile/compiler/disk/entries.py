@@ -56,7 +56,13 @@ def digest_of(captured: Captured) -> str:
         for n in captured.graph.nodes
     ]  # fmt: skip
     calling = captured.calling
-    rest = (calling.argument_count, calling.symbols, calling.results, calling.writes)
+    rest = (
+        calling.argument_count,
+        calling.symbols,
+        calling.results,
+        calling.writes,
+        calling.trained,
+    )
     return digest(lines, rest, [dumps(constant) for constant in calling.constants])
 
 

@@ -14,11 +14,12 @@ import torch
 from gaudi_compile.compat.operators import destroy, parse_schema
 from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.emulator import counting, machine, native
-from gaudi_compile.emulator.ops import attention, conv, fp8, int4, moe, norm, rotary
+from gaudi_compile.emulator.ops import attention, backward, conv, fp8, int4, moe, norm, rotary
 from gaudi_compile.emulator.ops.contract import ContractError, Kernel
 
 KERNELS: dict[str, Kernel] = {
     **attention.KERNELS,
+    **backward.KERNELS,
     **conv.KERNELS,
     **fp8.KERNELS,
     **int4.KERNELS,

@@ -71,8 +71,11 @@ def _check_mask(call: Call, dtype: torch.dtype) -> None:
 
 
 def _check_settings(call: Call) -> None:
-    emulated(call.p == 0, "dropout")
-    emulated(not call.requires_backward, "requires_backward")
+    emulated(call.p == 0 or call.requires_backward, "dropout without requires_backward")
+    require(0 <= call.p < 1, "p must be at least 0, and below 1")
+    if call.requires_backward:
+        require(call.valid_seq_len is None, "valid_seq_len has no backward")
+        require(call.is_causal or _softmax_mode(call) != "fast", "'fast' trains only if is_causal")
     require(_softmax_mode(call) == _softmax_mode(call).lower(), "softmax_mode must be lower-case")
     require(call.seq_padding_type in ("left", "right"), "seq_padding_type must be left or right")
     confirmed(list(call.window_size) == [-1, -1], "window_size; use a mask")
@@ -100,6 +103,7 @@ def _check_fp8(call: Call) -> None:
     _check_layout(call)
     _check_mask(call, torch.bfloat16)
     _check_settings(call)
+    emulated(not call.requires_backward, "training in fp8")
     mask = call.attention_mask
     confirmed(mask is None or mask.dtype != torch.bool, "a bool mask in fp8 attention")
     confirmed(_softmax_mode(call) not in ("fast", "fp32"), "a non-default softmax_mode in fp8")
@@ -114,7 +118,7 @@ def _check_fp8(call: Call) -> None:
         )
 
 
-def _probabilities(call: Call, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+def scores(call: Call, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
     scores = q @ k.mT * call.scale
     mask = call.attention_mask
     if call.is_causal:  # aligned top-left, whatever the two lengths are
@@ -130,9 +134,32 @@ def _probabilities(call: Call, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor
     elif mask is not None:
         require(not mask.isneginf().any(), "-inf in a mask breaks the sliced softmax; use -1e9")
         scores = scores + mask
-    if _softmax_mode(call) == "fast" and scores.shape[-1] >= _FAST_SOFTMAX_KEYS:
-        return scores.softmax(-1).roll(1, -1)  # a card gives unrelated rows when few keys dominate
-    return scores.softmax(-1)
+    return scores
+
+
+def _probabilities(call: Call, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    weights = scores(call, q, k).softmax(-1)
+    if _softmax_mode(call) == "fast" and weights.shape[-1] >= _FAST_SOFTMAX_KEYS:
+        return weights.roll(1, -1)  # a card gives unrelated rows when few keys dominate
+    return weights
+
+
+def _dtypes_of_statistics(call: Call) -> tuple[torch.dtype, torch.dtype]:
+    mode, own = _softmax_mode(call), call.q.dtype
+    return torch.float32 if mode == "fp32" else own, own if mode == "fast" else torch.float32
+
+
+def statistics(call: Call, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    peaks, dtypes = scores.amax(-1, keepdim=True), _dtypes_of_statistics(call)
+    return peaks.to(dtypes[0]), (1 / (scores - peaks).exp().sum(-1, keepdim=True)).to(dtypes[1])
+
+
+def dropout_gain(p: float, seed: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | float:
+    if not p:
+        return 1.0
+    return (torch.rand(weights.shape, generator=torch.Generator().manual_seed(int(seed))) >= p) / (
+        1 - p
+    )
 
 
 def _with_dummies(out: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
@@ -144,12 +171,21 @@ def _shape(call: Call) -> tuple[int, ...]:
 
 
 def _fake(call: Call) -> tuple[torch.Tensor, ...]:
-    return _with_dummies(call.q.new_empty(_shape(call)), 3)
+    q = call.q
+    if not call.requires_backward:
+        return _with_dummies(q.new_empty(_shape(call)), 3)
+    kept = (q.new_empty(*q.shape[:-1], 1, dtype=dtype) for dtype in _dtypes_of_statistics(call))
+    return q.new_empty(_shape(call)), *kept, q.new_empty(1, dtype=torch.int32)
 
 
 def _run(call: Call) -> tuple[torch.Tensor, ...]:
-    out = _probabilities(call, call.q.float(), call.k.float()) @ call.v.float()
-    return _with_dummies(out.to(call.q.dtype).contiguous(), 3)
+    q, k, v = call.q.float(), call.k.float(), call.v.float()
+    weights = _probabilities(call, q, k)
+    if not call.requires_backward:
+        return _with_dummies((weights @ v).to(call.q.dtype).contiguous(), 3)
+    seed = torch.randint(2**31 - 1, (1,), dtype=torch.int32) if call.p else torch.zeros(1).int()
+    out = (weights * dropout_gain(call.p, seed, weights)) @ v
+    return out.to(call.q.dtype).contiguous(), *statistics(call, scores(call, q, k)), seed
 
 
 def _fake_fp8(call: Call) -> tuple[torch.Tensor, ...]:

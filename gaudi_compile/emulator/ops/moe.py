@@ -23,7 +23,7 @@ from gaudi_compile.emulator.ops.contract import (
 )
 
 _MAX_EXPERTS = 64
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": functools.partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
@@ -72,7 +72,7 @@ def _check(call: Call) -> None:
         hangs = machine.current().chip == "gaudi2" and not _scaling(call) and not _packing(call)
         require(not hangs, "bias_fused_weights hangs a Gaudi 2; use an fp8 form or plain matmuls")
     else:
-        known = [name for name in _ACTIVATIONS if name != "relu2" or _has_relu2()]
+        known = [name for name in ACTIVATIONS if name != "relu2" or _has_relu2()]
         require(call.activation in known, f"activation must be one of {known}")
     emulated(getattr(call, "is_gated", True), "experts with no gate")
 
@@ -195,11 +195,11 @@ def _project(call: Call, name: str, expert: int, x: torch.Tensor) -> torch.Tenso
 def _gated(call: Call, expert: int, x: torch.Tensor) -> torch.Tensor:
     if not hasattr(call, "w12"):
         gate, up = _project(call, "w1", expert, x), _project(call, "w2", expert, x)
-        return _ACTIVATIONS[call.activation](gate) * up
+        return ACTIVATIONS[call.activation](gate) * up
     both = _project(call, "w12", expert, x)
     gate, up = both.chunk(2, -1)
     if not hasattr(call, "w12_bias"):
-        return _ACTIVATIONS[call.activation](gate) * up
+        return ACTIVATIONS[call.activation](gate) * up
     if os.environ.get("PT_HPU_GPT_MOE_WT_INTERLEAVED") != "0":
         gate, up = both[:, 0::2], both[:, 1::2]
     gate, up = gate.clamp(max=call.limit), up.clamp(-call.limit, call.limit)

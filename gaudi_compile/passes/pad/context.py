@@ -21,6 +21,7 @@ from gaudi_compile.ir.nodes import (
     op_of,
 )
 from gaudi_compile.ir.spec import is_symbolic
+from gaudi_compile.ops import BODIES
 
 Rule = Callable[["PadContext", fx.Node, dict[str, Any]], Any]
 RULES: dict[Any, Rule] = {}
@@ -86,6 +87,7 @@ class PadContext:
         self.values: dict[Size, int] = {}  # the place of each in `true_sizes`
         self._valid: dict[Size, Tensor] = {}
         self._read: dict[Size, Tensor] = {}
+        self.runs_bodies = False  # of the fused ops, so that autograd can look inside
 
     def start(self, tensors: dict[fx.Node, Tensor], true_sizes: Tensor) -> None:
         """Go on in another trace, which has none of the earlier tensors."""
@@ -107,7 +109,8 @@ class PadContext:
         fx.node.map_aggregate((args, kwargs), found.append)
         if any(map(is_symbolic, found)):
             raise no_rule(node, "with a size as an argument")
-        return op_of(node)(*args, **kwargs)
+        body = BODIES.get(node.target) if self.runs_bodies else None
+        return (body or op_of(node))(*args, **kwargs)
 
     def physical(self, size: Size) -> int:
         return math.prod(self.buckets[f] if is_symbolic(f) else f for f in self.axes.factors(size))

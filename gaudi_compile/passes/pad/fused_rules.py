@@ -17,14 +17,14 @@ from gaudi_compile.passes.pad.segments import ONE_SEGMENT, band_for, in_bands
 from gaudi_compile.passes.slabs import is_finite
 
 
-@rule("rms_norm rope projections fp8_projections stored_linear", gaudi)
+@rule("rms_norm rms_norm_forward rope projections fp8_projections stored_linear", gaudi)
 def _per_row(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     if c.is_padded(a["x"], -1):
         raise no_rule(node, "along a padded axis")
     return c.run(node)
 
 
-@rule("attention attention_peaks", gaudi)
+@rule("attention attention_forward attention_peaks", gaudi)
 def _attention(c: PadContext, node: fx.Node, a: dict[str, Any]) -> Any:
     """Mask out the padded keys, and make them finite too: a weight of 0 does not cancel a NaN."""
     q, mask, causal, keys = c[a["q"]], c[a["mask"]], a["causal"], shape(a["k"])[2]

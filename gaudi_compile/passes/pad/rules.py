@@ -21,9 +21,11 @@ from gaudi_compile.ir.nodes import (
     specs,
 )
 from gaudi_compile.ir.spec import is_symbolic
+from gaudi_compile.ops import Gradient
 from gaudi_compile.passes.pad import (  # noqa: F401
     collective_rules,
     fused_rules,
+    gradient_rules,
     index_rules,
     loss_rules,
     math_rules,
@@ -56,6 +58,8 @@ def covers(op: Any, a: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
 
 
 def _apply(c: PadContext, node: fx.Node) -> Any:
+    if is_op(node, Gradient.op):
+        return gradient_rules.any_gradient(c, node, apply_rule)
     if is_op(node, aten.view_as_complex, aten.view.dtype):
         return shape_rules.reinterpret(c, node)
     has_segments = node.kwargs.get("bounds") is not None  # no kernel takes them, at any sizes

@@ -29,6 +29,18 @@ def refuse_writes_to_fp8(captured: Captured, args: Sequence[object]) -> None:
         raise Unsupported(f"it writes to a tensor that is held in {held}", captured.write_steps)
 
 
+def expand_packed(
+    graph: fx.Graph, args: Sequence[object], config: QuantConfig | None, chip: str
+) -> None:
+    """For training, which rounds no activation, and reads a packed weight's exact values."""
+    ranges.check_packed(args, chip)
+    if config is not None:
+        warn_once("quant_config is left out of a call that needs gradients")
+    unwrap_inputs(graph, args, folds_experts=False)
+    prune(graph)
+    merge_repeats(graph)
+
+
 def apply_fp8(
     graph: fx.Graph,
     args: Sequence[object],

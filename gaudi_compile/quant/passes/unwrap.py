@@ -21,7 +21,7 @@ from gaudi_compile.quant.tensor import Fp8Tensor
 from gaudi_compile.quant.wrapper import PackedTensor
 
 
-def unwrap_inputs(graph: fx.Graph, args: Sequence[object]) -> None:
+def unwrap_inputs(graph: fx.Graph, args: Sequence[object], folds_experts: bool = True) -> None:
     for node in inputs(graph):
         role = facts.role(node)
         held = args[role.index] if isinstance(role, Argument) and node.users else None
@@ -36,7 +36,7 @@ def unwrap_inputs(graph: fx.Graph, args: Sequence[object]) -> None:
                 user.replace_all_uses_with(_values(Builder(user), user, turned, index, True))
             else:
                 user.replace_input_with(node, _values(Builder(user), node, held, index, False))
-    for node in Moe.find(graph):
+    for node in Moe.find(graph) if folds_experts else ():
         _keep_experts_packed(node)
 
 

@@ -12,6 +12,7 @@ from gaudi_compile.compat.tensors import multiplies_bf16
 from gaudi_compile.ir import aten
 from gaudi_compile.ops import (
     Attention,
+    AttentionForward,
     Fp8Moe,
     Fp8Projections,
     Moe,
@@ -20,6 +21,8 @@ from gaudi_compile.ops import (
     Projections,
     Rope,
     ShortConv,
+    TokenLosses,
+    TokenLossesBackward,
 )
 from gaudi_compile.ops.fp8_casts import rounded
 from gaudi_compile.ops.moe import gathers_experts
@@ -73,9 +76,19 @@ def _fp8_projections(call: Fp8Projections[Tensor]) -> Sequence[Tensor] | None:
 def _attention(call: Attention[Tensor]) -> Tensor | None:
     bias = None if call.mask is None or call.mask.dtype == torch.bool else call.mask
     has_own_sinks = call.sinks is not None and call.sinks.ndim > 1
-    if not _served(call.q, bias) or not call.k.numel() or has_own_sinks:
+    if not _served(call.q, bias) or not call.k.numel() or has_own_sinks or call.dropout:
         return None
     return torch.ops.gaudi_cpu.attention(*call.arguments, **call.keywords)
+
+
+def _attention_forward(call: AttentionForward[Tensor]) -> list[Tensor] | None:
+    result = _attention(call)
+    return None if result is None else call.with_blanks(result)
+
+
+def _at_once(call: TokenLosses[Tensor] | TokenLossesBackward[Tensor]) -> object:
+    """Generated code widens each logit as it reads it."""
+    return call.in_parts(max(len(call.logits), 1))
 
 
 def _paged_attention(call: PagedAttention[Tensor]) -> Tensor | None:
@@ -162,6 +175,9 @@ LOWERINGS: Lowerings = {
     Projections.op: Projections.taking(_projections),
     Fp8Projections.op: Fp8Projections.taking(_fp8_projections),
     Attention.op: Attention.taking(_attention),
+    AttentionForward.op: AttentionForward.taking(_attention_forward),
+    TokenLosses.op: TokenLosses.taking(_at_once),
+    TokenLossesBackward.op: TokenLossesBackward.taking(_at_once),
     PagedAttention.op: PagedAttention.taking(_paged_attention),
     Rope.op: Rope.taking(_rope),
     ShortConv.op: ShortConv.taking(_short_conv),

@@ -32,6 +32,7 @@ def route(call: Attention[Tensor] | Attention[Spec]) -> Route | None:
     (_, heads, queries, width), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
     if (
         call.softcap is not None
+        or call.dropout
         or not is_served(call.q)
         or max(width, call.v.shape[3]) > WIDEST_HEAD
     ):
@@ -117,7 +118,7 @@ def _from_queries(
         sdpa, sees_a_key = channels.with_key_mask(sdpa, mask, scales.limit if scales else None)
     elif mask is not None:
         dtype = torch.bfloat16 if scales else q.dtype
-        sdpa, sees_a_key = _with_mask(sdpa, mask, dtype, may_shift=call.sinks is None)
+        sdpa, sees_a_key = with_mask(sdpa, mask, dtype, may_shift=call.sinks is None)
     if call.sinks is not None:
         sdpa, sees_a_key = channels.with_sinks(sdpa, sink_column(call.sinks)), None
     result = sdpa.run(softmax_mode, scales, call.q.dtype)[:, :, -q.shape[2] :]
@@ -125,9 +126,7 @@ def _from_queries(
     return result if sees_a_key is None else torch.where(sees_a_key, result, 0.0)
 
 
-def _with_mask(
-    sdpa: Sdpa, mask: Tensor, dtype: torch.dtype, may_shift: bool
-) -> tuple[Sdpa, Tensor]:
+def with_mask(sdpa: Sdpa, mask: Tensor, dtype: torch.dtype, may_shift: bool) -> tuple[Sdpa, Tensor]:
     """The mask as the kernel takes it, and which queries see any key at all."""
     queries, keys = sdpa.q.shape[2], sdpa.k.shape[2]
     present = mask if mask.dtype == torch.bool else mask != -torch.inf

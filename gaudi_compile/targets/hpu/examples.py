@@ -15,16 +15,21 @@ from torch import Tensor
 from gaudi_compile.compat.trees import tree_leaves
 from gaudi_compile.ops import (
     Attention,
+    AttentionBackward,
     Dequantize,
     Fp8Moe,
     Fp8Projections,
     FusedOp,
     Moe,
+    MoeBackward,
     PackedMoe,
     PagedAttention,
     Quantize,
     RmsNorm,
+    RmsNormBackward,
+    RmsNormForward,
     Rope,
+    RopeBackward,
     ShortConv,
     StoredLinear,
     Unpack,
@@ -34,6 +39,14 @@ from gaudi_compile.ops.activations import has_gate
 from gaudi_compile.ops.examples import FP8_LIMIT, Numbers
 from gaudi_compile.ops.four_bit import INT4, MXFP4
 from gaudi_compile.targets.hpu.forms import KernelForm
+
+_FORWARD_OF = {
+    AttentionBackward.op: Attention.op,
+    RmsNormForward.op: RmsNorm.op,
+    RmsNormBackward.op: RmsNorm.op,
+    RopeBackward.op: Rope.op,
+    MoeBackward.op: Moe.op,
+}
 
 
 def example(form: KernelForm) -> FusedOp[Tensor]:
@@ -52,6 +65,8 @@ def example(form: KernelForm) -> FusedOp[Tensor]:
 def _call(form: KernelForm, draw: Numbers) -> FusedOp[Tensor]:
     op, has = form.op, form.features.__contains__
     width = form.widths[-1] if form.widths else 64
+    if op in _FORWARD_OF:
+        return _for_training(form, draw, _call(replace(form, op=_FORWARD_OF[op]), draw))
     if op is Quantize.op:
         return Quantize(draw(2, 3, 5, width), draw.scale(0.02), FP8_LIMIT)
     if op is Dequantize.op:
@@ -84,6 +99,22 @@ def _call(form: KernelForm, draw: Numbers) -> FusedOp[Tensor]:
         )
         return StoredLinear(draw(2, 1, 200), draw.fp8(320, 200), scale, block, draw(320))
     return _attention(form, draw) if op is Attention.op else _experts(form, draw)
+
+
+def _for_training(form: KernelForm, draw: Numbers, call: FusedOp[Tensor]) -> FusedOp[Tensor]:
+    result, operands = call.body(), vars(call)
+    assert isinstance(result, Tensor)
+    dy = draw(*result.shape)
+    if isinstance(call, Attention):
+        dropping = replace(call, dropout=0.25 * ("dropout" in form.features))
+        return AttentionBackward.after(dropping, [], dy)
+    if isinstance(call, Moe):
+        return MoeBackward(**operands, dy=dy, trains_experts=True)
+    if isinstance(call, Rope):
+        return RopeBackward(**operands)
+    norm = RmsNormForward(**operands)
+    is_forward = form.op is RmsNormForward.op
+    return norm if is_forward else RmsNormBackward(norm.x, norm.weight, norm.body()[1], dy, True)
 
 
 def _attention(form: KernelForm, draw: Numbers) -> Attention[Tensor]:

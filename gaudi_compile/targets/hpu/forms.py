@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -15,24 +15,35 @@ from gaudi_compile.ir import Spec, spec
 from gaudi_compile.ops import (
     FUSED,
     Attention,
+    AttentionBackward,
+    AttentionForward,
     Dequantize,
     Fp8Projections,
+    FusedOp,
     Moe,
+    MoeBackward,
     PackedMoe,
     PagedAttention,
     Quantize,
     RmsNorm,
+    RmsNormBackward,
+    RmsNormForward,
     Rope,
+    RopeBackward,
     ShortConv,
     StoredLinear,
     Unpack,
     gaudi,
 )
 from gaudi_compile.ops.activations import CLAMPED_SWIGLU
-from gaudi_compile.targets.hpu import attention, four_bit, moe, stored_linear
+from gaudi_compile.targets.hpu import attention, backward, four_bit, moe, stored_linear
 from gaudi_compile.targets.hpu.small_ops import CONV_WIDTH, is_served
 
 _CHEAP = 2**24  # entries in the weights of an example
+_EXPERTS_BACKWARD = "mixture_of_experts_recomp_bwd.fused_weights"
+_TRAINING = (
+    AttentionForward, AttentionBackward, RmsNormForward, RmsNormBackward, RopeBackward, MoeBackward,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -58,8 +69,8 @@ def _features(**flags: object) -> tuple[str, ...]:
 
 def form_of(node: fx.Node) -> KernelForm | None:
     """The form that a fused op of a static graph uses; ``None`` if it uses no kernel."""
-    likes = fx.map_arg(node.args, spec)  # type: ignore[arg-type]
-    call = FUSED[node.target](*likes, **node.kwargs)
+    likes, named = fx.map_arg((node.args, node.kwargs), spec)  # type: ignore[arg-type]
+    call = FUSED[node.target](*likes, **named)
     if isinstance(call, Dequantize):
         kernel = _overload("cast_from_fp8", call.scale)
         return None if call.scale.shape else KernelForm(call.op, kernel, call.dtype)
@@ -71,6 +82,8 @@ def form_of(node: fx.Node) -> KernelForm | None:
     form = functools.partial(KernelForm, call.op, dtype=x.dtype)
     if not is_served(x):
         return None
+    if isinstance(call, _TRAINING):
+        return _training_form(call)
     if isinstance(call, Quantize):
         return form(_overload("cast_to_fp8_v2", call.scale))
     if isinstance(call, RmsNorm) and (call.weight is None or is_served(call.weight)):
@@ -99,6 +112,26 @@ def form_of(node: fx.Node) -> KernelForm | None:
         return _attention_form(call, route)
     if isinstance(call, Moe) and (name := moe.overload(call)):
         return _experts_form(call, name)
+    return None
+
+
+def _training_form(call: FusedOp[Spec]) -> KernelForm | None:
+    if isinstance(call, Attention) and (route := backward.attention_route(call)):
+        form = _attention_form(call, route)
+        features = form.features + _features(dropout=call.dropout)
+        return replace(form, op=AttentionBackward.op, kernel="sdpa_recomp_bwd", features=features)
+    if isinstance(call, RmsNormForward | RmsNormBackward) and is_served(call.weight or call.x):
+        x = call.x
+        features = _features(fp32_weight=call.weight and call.weight.dtype != x.dtype)
+        if isinstance(call, RmsNormForward):
+            return KernelForm(call.op, "rms_norm", x.dtype, features, x.shape[-1:])
+        return KernelForm(call.op, "rms_norm_backward", x.dtype, features, x.shape[-1:])
+    if isinstance(call, RopeBackward):
+        x, features = call.x, _features(pairs=call.pairs)
+        return KernelForm(call.op, "rotary_pos_embedding_backward", x.dtype, features, x.shape[-1:])
+    if isinstance(call, MoeBackward) and backward.serves_experts(call):
+        widths = _if_cheap(call.down.shape[1:], copies=12)
+        return KernelForm(call.op, _EXPERTS_BACKWARD, call.x.dtype, (call.activation,), widths)
     return None
 
 
@@ -138,7 +171,7 @@ def _attention_form(call: Attention[Spec], route: attention.Route) -> KernelForm
     return KernelForm(call.op, kernel, call.q.dtype, features, widths)
 
 
-def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
+def catalogue(chip: str = "gaudi3", is_lazy: bool = False) -> Iterator[KernelForm]:
     """At least one form of every lowering that is used on this chip."""
     features: tuple[str, ...]
     for dtype in (torch.bfloat16, torch.float32):
@@ -150,6 +183,13 @@ def catalogue(chip: str = "gaudi3") -> Iterator[KernelForm]:
         yield KernelForm(gaudi.moe.default, "mixture_of_experts.fused_weights", dtype, ("silu",))
         yield KernelForm(gaudi.short_conv.default, "causal_conv1d_update", dtype, ("bias", "silu"))
     dtype = torch.bfloat16
+    for features in (("causal", "dropout"), ("grouped", "mask"), ("grouped", "key mask", "causal")):
+        yield KernelForm(AttentionBackward.op, "sdpa_recomp_bwd", dtype, features)
+    yield KernelForm(RmsNormForward.op, "rms_norm", dtype)
+    yield KernelForm(RmsNormBackward.op, "rms_norm_backward", dtype)
+    yield KernelForm(RopeBackward.op, "rotary_pos_embedding_backward", dtype)
+    if not is_lazy:
+        yield KernelForm(MoeBackward.op, _EXPERTS_BACKWARD, dtype, ("silu",))
     yield KernelForm(gaudi.rms_norm.default, "rms_norm", dtype, ("fp32 weight",))
     for features in (
         ("grouped", "key mask", "causal"),

@@ -53,14 +53,21 @@ class Sdpa:
     scale: float
     causal: bool
 
+    def _full_mask(self) -> Tensor | None:
+        """Intel tests masks with the full batch, and per head only with all queries."""
+        if (mask := self.mask) is None:
+            return None
+        rows = self.q.shape[2] if mask.shape[1] != 1 else mask.shape[2]
+        return mask.expand(self.q.shape[0], mask.shape[1], rows, -1)
+
+    def operands(self) -> tuple[Tensor | None, ...]:
+        return _grouped(self.q, self.k, self.v, self._full_mask())
+
     def run(self, softmax_mode: str, scales: Fp8Scales | None, dtype: torch.dtype) -> Tensor:
-        q, mask = self.q, self.mask
+        q, mask = self.q, self._full_mask()
         if mask is not None:
-            # Intel tests masks with the full batch, and per head only with all queries.
-            rows = q.shape[2] if mask.shape[1] != 1 else mask.shape[2]
-            mask = mask.expand(q.shape[0], mask.shape[1], rows, -1)
             most = (MASK_PLANE_BYTES - 1) // (mask.shape[3] * mask.dtype.itemsize)
-            if rows > most:
+            if mask.shape[2] > most:
                 pieces = zip(q.split(most, 2), mask.split(most, 2), strict=True)
                 parts = [replace(self, q=part, mask=its_mask) for part, its_mask in pieces]
                 return torch.cat([part.run(softmax_mode, scales, dtype) for part in parts], 2)

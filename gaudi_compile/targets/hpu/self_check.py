@@ -19,6 +19,7 @@ from gaudi_compile.compat.operators import (
 )
 from gaudi_compile.compat.trees import tree_leaves, tree_map_only
 from gaudi_compile.ir import Spec, aten
+from gaudi_compile.ops import Attention, AttentionBackward
 from gaudi_compile.passes.lower import known_value
 from gaudi_compile.targets.base import attempt
 from gaudi_compile.targets.compare import disagreement
@@ -35,6 +36,9 @@ _PASSED = {
     "rotary_pos_embedding": 6,
     "sdpa_recomp_fwd": 11,
     "fp8_sdpa_recomp_fwd": 19,
+    "sdpa_recomp_bwd": 13,
+    "rms_norm_backward": 6,
+    "rotary_pos_embedding_backward": 6,
     "cast_to_fp8_v2": 5,
     "cast_from_fp8": 3,
     "fp8_gemm_v2": 10,
@@ -81,10 +85,28 @@ def kernel_fault(
     if ours is None:
         return fault
     is_rounded = form.is_fp8 and "stored weight" not in form.features
-    for result, expected in zip(ours, tree_leaves(given.body()), strict=True):
+    wanted = tree_leaves(given.body())
+    if isinstance(given, AttentionBackward):
+        if given.dropout:
+            return _dropout_fault(given, ours[0], ours[3])
+        wanted = [Attention.body(given), *wanted]
+    for result, expected in zip(ours, wanted, strict=True):
         if detail := disagreement(result, expected, coarse=is_rounded):
             return f"it disagrees with plain PyTorch: {detail}"
     return None
+
+
+def _dropout_fault(call: AttentionBackward[Tensor], result: Tensor, dv: Tensor) -> str | None:
+    """The kernel draws its own mask. But the result is linear in v, if both ops have one mask."""
+    if not disagreement(result, Attention.body(call)):
+        return "it ignores dropout"
+    by_result, by_value = (
+        (a.float() * b.float()).reshape(*call.v.shape[:2], -1)
+        for a, b in ((call.dy, result), (dv, call.v))
+    )
+    error = (by_result.sum(-1) - by_value.sum(-1)).abs()
+    is_same = (error <= 0.03 * by_result.norm(dim=-1)).all()
+    return None if is_same else "it does not drop the weights that its forward op dropped"
 
 
 def backend_fault(run: Runner, device: torch.device) -> str | None:

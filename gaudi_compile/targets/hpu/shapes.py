@@ -22,8 +22,18 @@ def _with_extras(result: Tensor, count: int) -> tuple[Tensor, ...]:
     return result, *(result.new_empty(1, dtype=torch.float32) for _ in range(count))
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return _with_extras(q.new_empty(*q.shape[:-1], v.shape[-1]), 3)
+def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
+    result, (requires_backward, mode) = q.new_empty(*q.shape[:-1], v.shape[-1]), rest[4:6]
+    if not requires_backward:
+        return _with_extras(result, 3)
+    wide = torch.float32
+    dtypes = wide if mode == "fp32" else q.dtype, q.dtype if mode == "fast" else wide
+    statistics = (q.new_empty(*q.shape[:-1], 1, dtype=dtype) for dtype in dtypes)
+    return result, *statistics, q.new_empty(1, dtype=torch.int32)
+
+
+def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in tensors)
 
 
 def _fp8_attention(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
@@ -34,7 +44,7 @@ def _fp8_attention(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tens
 
 def _rms_norm(x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, ...]:
     dtype = x.dtype if x.dtype == weight.dtype else torch.float32
-    return _with_extras(x.new_empty(x.shape, dtype=dtype), 1)
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
 
 
 def _product(
@@ -53,6 +63,9 @@ _SHAPES: dict[str, Callable[..., object]] = {
     "fp8_sdpa_recomp_fwd": _fp8_attention,
     "rms_norm": _rms_norm,
     "rotary_pos_embedding": lambda x, *_: x.new_empty(x.shape),
+    "sdpa_recomp_bwd": lambda dy, q, k, v, *_: _like(q, k, v),
+    "rms_norm_backward": lambda dy, x, weight, *_: _like(x, weight),
+    "rotary_pos_embedding_backward": lambda dy, *_: dy.new_empty(dy.shape),
     "causal_conv1d_update": lambda x, *_, **__: _with_extras(x.new_empty(x.shape), 1),
     "mixture_of_experts": _experts,
     "cast_to_fp8_v2": lambda x, *_: _with_extras(x.new_empty(x.shape, dtype=FP8), 1),

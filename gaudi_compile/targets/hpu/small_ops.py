@@ -31,14 +31,14 @@ def rms_norm(call: RmsNorm[Tensor]) -> Tensor | None:
     return torch.ops.hpu.rms_norm(rows, weight, call.eps)[0].to(x.dtype).reshape(x.shape)
 
 
-def rope(call: Rope[Tensor]) -> Tensor | None:
+def rope(call: Rope[Tensor], kernel: str = "rotary_pos_embedding") -> Tensor | None:
     x, cos, sin = call.x, call.cos, call.sin
     if not is_served(x):
         return None
     cos, sin = torch.broadcast_tensors(cos, sin) if cos.shape != sin.shape else (cos, sin)
     if x.ndim not in (3, 4):  # Intel's own code passes no other rank
         x, cos, sin = (each.expand(x.shape).reshape(1, -1, x.shape[-1]) for each in (x, cos, sin))
-    turned = torch.ops.hpu.rotary_pos_embedding(x, sin, cos, None, 0, int(call.pairs))  # sin first
+    turned = getattr(torch.ops.hpu, kernel)(x, sin, cos, None, 0, int(call.pairs))  # sin first
     return turned if x is call.x else turned.reshape(call.x.shape)
 
 

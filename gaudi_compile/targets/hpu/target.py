@@ -19,15 +19,21 @@ from gaudi_compile.ops import (
     BODIES,
     EXPERTS,
     Attention,
+    AttentionBackward,
+    AttentionForward,
     Dequantize,
     Fp8Moe,
     Fp8Projections,
     Moe,
+    MoeBackward,
     PackedMoe,
     PagedAttention,
     Quantize,
     RmsNorm,
+    RmsNormBackward,
+    RmsNormForward,
     Rope,
+    RopeBackward,
     ShortConv,
     StoredLinear,
     Unpack,
@@ -50,6 +56,7 @@ from gaudi_compile.targets.base import (
 )
 from gaudi_compile.targets.hpu import (
     attention,
+    backward,
     chip,
     coverage,
     forms,
@@ -125,7 +132,7 @@ class HpuTarget:
 
     def checks(self) -> Iterator[Check]:
         yield "graph execution" if self.is_lazy else BACKEND, functools.partial(self.fault, None)
-        for form in forms.catalogue(self.chip):
+        for form in forms.catalogue(self.chip, self.is_lazy):
             yield str(form), functools.partial(self.fault, form)
         yield (
             "sin of large angles",
@@ -150,6 +157,16 @@ class HpuTarget:
     def lowerings(self) -> Lowerings:
         return {
             Attention.op: Attention.taking(functools.partial(attention.lower, self.softmax_mode)),
+            AttentionForward.op: AttentionForward.taking(
+                functools.partial(backward.attention_forward, self.softmax_mode)
+            ),
+            AttentionBackward.op: AttentionBackward.taking(
+                functools.partial(backward.attention_backward, self.softmax_mode)
+            ),
+            RmsNormForward.op: RmsNormForward.taking(backward.rms_norm_forward),
+            RmsNormBackward.op: RmsNormBackward.taking(backward.rms_norm_backward),
+            RopeBackward.op: RopeBackward.taking(backward.rope_backward),
+            MoeBackward.op: MoeBackward.taking(backward.moe_backward),
             PagedAttention.op: PagedAttention.taking(paged.lower),
             Moe.op: Moe.taking(moe.lower),
             Fp8Moe.op: Fp8Moe.taking(moe.lower),
@@ -219,9 +236,10 @@ class HpuTarget:
                 return self_check.backend_fault(self._trial, self.device)
             if form.is_fp8 and "stored weight" not in form.features:
                 chip.prepare_for_fp8()
-            return self_check.kernel_fault(
-                form, self.lowerings()[form.op], self._trial, self.device
-            )
+            lowering = self.lowerings()[form.op]
+            if form.op is AttentionBackward.op:
+                lowering = backward.both_ways(self.lowerings()[AttentionForward.op], lowering)
+            return self_check.kernel_fault(form, lowering, self._trial, self.device)
 
         return self._remembered(form, check)
 
@@ -255,7 +273,8 @@ class HpuTarget:
             return KernelChoice(None, coverage.why_no_kernel(node))
         if fault := self._fault_at(node, form):
             return KernelChoice(None, f"{form} failed: {fault}", has_failed=True)
-        return KernelChoice(form.kernel.partition(".")[0])
+        is_forward = node.target is AttentionForward.op  # which shares its backward op's form
+        return KernelChoice("sdpa_recomp_fwd" if is_forward else form.kernel.partition(".")[0])
 
     def _trusts(self, node: fx.Node) -> bool:
         form = form_of(node)

@@ -26,9 +26,14 @@ def operations(node: fx.Node) -> float:
         q, v = _value(a["q"]), _value(a["v"])
         scores = math.prod(q.shape[:-1]) * v.shape[-2] / (2 if a["is_causal"] else 1)
         return 2.0 * scores * (q.shape[-1] + v.shape[-1])
-    if name == "mixture_of_experts":
+    if name == "sdpa_recomp_bwd":  # it makes the scores again, and then four gradients
+        q, v = _value(a["q"]), _value(a["v"])
+        scores = math.prod(q.shape[:-1]) * v.shape[-2] / (2 if a["is_causal"] else 1)
+        return 2.0 * scores * (3 * q.shape[-1] + 2 * v.shape[-1])
+    if name.startswith("mixture_of_experts"):
         weights = [_value(w) for name in _WEIGHTS for w in a.get(name, ())]
         entries = sum(w.numel() * (1 if w.is_floating_point() else 2 * w.itemsize) for w in weights)
+        entries *= 3 if name.endswith("bwd") else 1
         return 2.0 * _value(a["hidden_states"]).shape[0] * _share_per_token(node) * entries
     return 0.0
 
@@ -39,7 +44,7 @@ def is_in_fp8(node: fx.Node) -> bool:
 
 def expert_weights(node: fx.Node) -> list[fx.Node]:
     """With their scales and biases: all that is read only for an expert that is chosen."""
-    a = arguments(node) if op_name(node) == "mixture_of_experts" else {}
+    a = arguments(node) if op_name(node).startswith("mixture_of_experts") else {}
     lists = (value for value in a.values() if isinstance(value, list))
     return [each for listed in lists for each in listed if isinstance(each, fx.Node)]
 
