@@ -7,6 +7,7 @@ import hybrids
 import pytest
 import torch
 import transformers
+from stored import outcomes, restart
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import gaudi_compile
@@ -330,3 +331,15 @@ def test_an_uncompiled_model_keeps_the_stock_manager():
         tokens = batched(model, prompts(4, 6), 3)
     assert len(report.to_dict()["graphs"]) == 2
     assert tokens == alone(one_layer(), prompts(4, 6), 3)
+
+
+@by_default_on("cpu")
+def test_a_second_start_loads_the_traces(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", "")
+    model, given = one_layer(device), prompts(5, 9)
+    for _ in range(2):
+        restart()
+        with gaudi_compile.record() as report:
+            ours = batched(compiled(model, cache_dir=tmp_path), given, 3)
+        assert ours == alone(model, given, 3)
+    assert set(outcomes(report)["trace"]) == {"hit"}, report.to_dict()["cache"]

@@ -11,7 +11,7 @@ import pkgutil
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,7 +120,7 @@ def take_apart(
     texts = "\n".join([*shapes, *(guard.name for guard in witness.guards)])
     used = {*code.co_names, *re.findall(r"G\['(\w+)'\]", texts)} & {*witness.made_globals}
     names, modules = _lasting_names({name: frame.f_globals[name] for name in used})
-    if odd := [x for x in code.co_consts if not is_literal(x)]:
+    if odd := [x for x in _constants(code) if not is_literal(x)]:
         raise Unaudited(f"its bytecode holds a {type(odd[0]).__name__}")
     code = code.replace(co_names=tuple(names.get(name, name) for name in code.co_names))
 
@@ -143,6 +143,11 @@ def take_apart(
         torch.get_num_threads() if asks else None,
     )
     return stored, renamed
+
+
+def _constants(code: types.CodeType) -> Iterator[object]:
+    for x in code.co_consts:
+        yield from _constants(x) if isinstance(x, types.CodeType) else [x]
 
 
 def _check_covered(codes: Sequence[types.CodeType], d: Describer) -> None:

@@ -66,6 +66,9 @@ class Engine:
         self._device = device
         self.places = [Places(capacity) for capacity in ladders.capacities]
         config = ladders.options.quant_config
+        # Asked here, since a trace that reads a signature loses a guard, and cannot be stored.
+        part: Any = model.root.get_submodule(".".join(path))
+        self._can_cut = part._supports_logits_to_keep()
         # A prefill's padding repeats a real token, so it adds nothing to what is measured.
         self._only_prefills = config is not None and config.mode == "measure"
 
@@ -221,7 +224,9 @@ class Engine:
     ) -> tuple[Tensor, Tensor]:
         own = own_copy(step, f"{step.__name__} in pages of {self.pools.page}, {self.pools.windows}")
         with requests.stating(Request(sized=sized)):
-            return self._model.run(own, self._model.root, self._path, self.pools, *given)
+            return self._model.run(
+                own, self._model.root, self._path, self.pools, self._can_cut, *given
+            )
 
     def rehearsals(
         self, most_requests: int, longest: int, most_tokens: int, may_share: bool

@@ -73,7 +73,13 @@ class _Cache:
 
 
 def prefill(
-    module: Any, path: Path, pools: Pools, tokens: Tensor, cached: Sequence[Tensor], kept: Tensor
+    module: Any,
+    path: Path,
+    pools: Pools,
+    can_cut: bool,
+    tokens: Tensor,
+    cached: Sequence[Tensor],
+    kept: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Runs of several requests' tokens attend to their cached blocks, and to themselves."""
     masks, position, request = [], tokens[:, POSITION, None], tokens[:, REQUEST, None]
@@ -90,13 +96,14 @@ def prefill(
         old = gaudi.read_pages(pool.slots, blocks, blocks.shape[0], pools.page)
         return torch.cat([pool.real(old, new.dtype), pool.real(held, new.dtype)], 2)
 
-    return _forward(module, path, pools, tokens, masks, exchange, kept)
+    return _forward(module, path, pools, can_cut, tokens, masks, exchange, kept)
 
 
 def decode(
     module: Any,
     path: Path,
     pools: Pools,
+    can_cut: bool,
     tokens: Tensor,
     listed: Sequence[Tensor],
     in_order: Sequence[bool],
@@ -117,23 +124,21 @@ def decode(
             gaudi.read_pages(pool.slots, blocks, listed[kind].shape[0], page), new.dtype
         )
 
-    return _forward(module, path, pools, tokens, masks, exchange, real)
+    return _forward(module, path, pools, can_cut, tokens, masks, exchange, real)
 
 
 def _forward(
     module: Any,
     path: Path,
     pools: Pools,
+    can_cut: bool,
     tokens: Tensor,
     masks: list[Tensor],
     exchange: Callable[[int, Pool, Tensor], Tensor],
     kept: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Gives the logits of the ``kept`` tokens, or of all, and the greedy choice from each."""
-    model = module
-    for name in path:
-        model = getattr(model, name)
-    is_cut = kept is not None and model._supports_logits_to_keep()
+    is_cut = kept is not None and can_cut
     logits = call_part(
         module,
         path,

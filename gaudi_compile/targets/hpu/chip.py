@@ -8,6 +8,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from types import ModuleType
 
 import torch
@@ -68,6 +69,13 @@ def compiling_only() -> Iterator[None]:
 
 def is_emulated() -> bool:
     return getattr(_module(), "emulated", False)
+
+
+@functools.cache
+def versions() -> list[str]:
+    """Of Intel's packages."""
+    found = (each for each in metadata.distributions() if "habana" in str(each.name).lower())
+    return sorted(f"{each.name} {each.version}" for each in found)
 
 
 def flush() -> None:

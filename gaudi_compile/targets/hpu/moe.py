@@ -86,7 +86,7 @@ def _activations() -> dict[str, str]:
 
 
 def depends_on() -> str:
-    """All that ``lower`` reads from Intel's software. No other lowering reads any of it."""
+    """All that ``lower`` reads from Intel's software."""
     packet = getattr(torch.ops.hpu, "mixture_of_experts", None)
     schemas = [str(schema_of(getattr(packet, x))) for x in (packet.overloads() if packet else ())]
     return f"{sorted(schemas)} {os.environ.get(_INTERLEAVED)}"

@@ -175,7 +175,7 @@ class HpuTarget:
             return None
         plain = self._without_kernels(region)
         places = [at for at, node in enumerate(region.nodes) if node in plain]
-        return f"{self} {places} {moe.depends_on()}"
+        return f"{self} {places} {chip.is_emulated()} {chip.versions()} {moe.depends_on()}"
 
     def lower(self, region: Region) -> fx.GraphModule:
         module = lower(region, self.lowerings(), self._without_kernels(region))
