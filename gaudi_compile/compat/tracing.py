@@ -33,7 +33,8 @@ class _WithLiterals(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.target == "item" and node.args[0] in self.literals:
             return self.literals[node.args[0]]  # type: ignore[index]
-        result = super().run_node(node)
+        is_data = getattr(node.target, "__name__", "") == "_get_data_attr"  # which no trace sees
+        result = self.env[node.all_input_nodes[0]].detach() if is_data else super().run_node(node)
         self.switcher.follow(node)
         for new in reversed(graph_being_traced().nodes):
             if "step" in new.meta:

@@ -243,7 +243,7 @@ def _spelt_out(softmax: Any) -> Attention | None:
         root, sinks = scaling.product, scaling.sinks
     return Attention(
         root, q, k, v, sizes, scores.scale, scores.product, scores.terms, False, scores.softcap,
-        sinks, scores.replaces_below, sum(float(arguments(step)["p"]) for step in drops),
+        sinks, scores.replaces_below, float(arguments(drops[0])["p"]) if drops else 0.0,
     )  # fmt: skip
 
 

@@ -18,12 +18,16 @@ def seed_dropouts(graph: fx.Graph) -> None:
     if not nodes:
         return
     b, like = Builder(max(inputs(graph)).next), spec(nodes[0]).like((len(nodes),), torch.int32)
-    where = {"dtype": like.dtype, "device": like.device}
-    drawn = b.call(aten.randint.default, 2**31 - 1, [len(nodes)], like=like, **where)
+    # From fractions, since a card has no `randint` that joins a recipe.
+    fractions = like.like(dtype=torch.float32)
+    where = {"dtype": fractions.dtype, "device": like.device}
+    uniform = b.call(aten.rand.default, [len(nodes)], like=fractions, **where)
+    scaled = b.pointwise(aten.mul.Tensor, uniform, 2.0**30)
+    drawn = b.cast(scaled, like.dtype)
     for at, node in enumerate(nodes):
         row = b.slice(drawn, 0, at, 1)
         seed = b.reshape(row, ())
-        for each in (drawn, row, seed):
+        for each in (uniform, scaled, drawn, row, seed):
             facts.origin.set(each, Origin())
         if is_op(node, Attention.op):
             replace(Attention.of(node), seed=seed).store(node)
