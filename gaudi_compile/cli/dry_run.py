@@ -25,6 +25,7 @@ from gaudi_compile.runtime.call import Call
 from gaudi_compile.runtime.graph import CompiledGraph
 from gaudi_compile.runtime.runner import PlanRunner
 from gaudi_compile.runtime.tool import PlanCall, Tool
+from gaudi_compile.runtime.training import TrainingRunner, backward_name
 from gaudi_compile.targets import Capabilities, Kernel, KernelChoice, Target, target_for
 from gaudi_compile.targets.cost import ProgramCost, program_cost
 from gaudi_compile.targets.driver import Driver
@@ -102,6 +103,7 @@ class Priced:
     runner: PlanRunner
     call: Call
     cost: ProgramCost
+    backward: ProgramCost | None = None
 
 
 _priced: ContextVar[list[Priced] | None] = ContextVar("priced", default=None)
@@ -135,9 +137,13 @@ class _BuildOnly(Tool):
             args: Sequence[object], sizes: Sequence[int]
         ) -> Sequence[object]:
             prepared = fakes.suspended(runner.prepare)(args, sizes)  # building has fakes of its own
+            names = [prepared.bucket.name]
+            if isinstance(runner, TrainingRunner):
+                fakes.suspended(runner.prepare_backward)(prepared)
+                names.append(backward_name(names[0]))
             if (calls := _priced.get()) is not None:
-                cost = fakes.suspended(self._costs[prepared.bucket.name])()
-                calls.append(Priced(runner, prepared, cost))
+                costs = (fakes.suspended(self._costs[name])() for name in names)
+                calls.append(Priced(runner, prepared, *costs))
             # A tower's Python may read what is made without the weights, such as a mask.
             with fakes.mode_of(() if runner.plan.is_tower else args):
                 return original(*args)

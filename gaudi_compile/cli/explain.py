@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import gaudi_compile
-from gaudi_compile.cli import bound, estimates, flags, media, terminal, tracing
+from gaudi_compile.cli import bound, estimates, flags, media, terminal, tracing, training_costs
 from gaudi_compile.cli.choose_machine import choose_machine
 from gaudi_compile.cli.flags import Outcome
 from gaudi_compile.compat import fakes
@@ -29,6 +29,7 @@ def explain(
     max_new_tokens: flags.NewTokens = 128,
     *,
     with_media: media.Flags,
+    training: training_costs.Flags,
     how: flags.Loading,
     backend: flags.Backend,
 ) -> Outcome:
@@ -39,19 +40,24 @@ def explain(
     batch = check_size("--batch_size", batch_size)
     length = check_size("--max_input_tokens", max_input_tokens)
     new_tokens = check_size("--max_new_tokens", max_new_tokens)
+    training.check()
     options = {**backend.options(), "strict": False}  # list every problem, not just the first
     parsed, found = Options.parse(options), choose_machine(target)
     given = with_media.given(model)
     subject = tracing.load(model, how, found, no_weights, parsed, bool(given))
     is_model = tracing.is_decoder(subject)
     if is_model:
-        tracing.check_positions(subject.config, length, new_tokens)
+        tracing.check_positions(subject.config, length, 0 if training.train else new_tokens)
     small = min(batch, _TRACED_BATCH), min(length, _TRACED_LENGTH)
     inputs = tracing.media_inputs(subject, model, how, given, small[0])
     if is_model and inputs:
         length = max(length, inputs["input_ids"].shape[1])
     with gaudi_compile.record() as recorded:
-        cache = tracing.trace(subject, options, *small, inputs)
+        if training.train:
+            subject = training_costs.prepared(subject, training)
+            calls = training_costs.step(subject, options, batch, length)
+        else:
+            cache = tracing.trace(subject, options, *small, inputs)
     report = recorded.to_dict()
     graphs = report["graphs"]
     data: dict[str, Any] = {
@@ -63,8 +69,16 @@ def explain(
         "graph_breaks": list(dict.fromkeys(g["graph_break"] for g in graphs if g["graph_break"])),
         "traffic": None,
         "bound": None,
+        "training": None,
     }
-    if is_model:
+    if training.train:
+        asked = {
+            "batch_size": batch,
+            "max_input_tokens": length,
+            "device_bytes": found.total_memory(),
+        }
+        data["training"] = asked | training_costs.costs(subject, calls, found.figures)
+    elif is_model:
         sizes = batch, length, new_tokens
         data["traffic"] = {
             "batch_size": batch,
@@ -132,6 +146,31 @@ def _show(data: dict[str, Any]) -> None:
         _show_traffic(data["traffic"], data["target"])
     if data["bound"]:
         _show_bound(data["bound"], data["target"])
+    if data["training"]:
+        _show_training(data["training"], data["target"])
+
+
+def _show_training(step: dict[str, Any], target: str) -> None:
+    terminal.say(
+        "\nA step of {batch_size} x {max_input_tokens} tokens: {note}".format(**step), "bold"
+    )
+    labels = {
+        "weight": "weights",
+        "gradient": "gradients",
+        "optimizer": "AdamW",
+        "activation": "activations",
+    }
+    for name, label in labels.items():
+        terminal.say(f"  {label:<13}{_size(step[f'{name}_bytes'])}")
+    total, room = step["total_bytes"], step["device_bytes"]
+    verdict = "fits in" if room and total <= room else "does not fit in"
+    owner = "this machine's" if target == "cpu" else f"one {target}'s"
+    fits = f": {verdict} {owner} {room / machine.GB:.0f} GB" if room else ""
+    terminal.say(f"  {'total':<13}{_size(total)}{fits}")
+    if step["seconds"]:
+        terminal.say(
+            f"  {'time':<13}at least {1e3 * step['seconds']:,.1f} ms, without the optimizer"
+        )
 
 
 def _show_traffic(traffic: dict[str, Any], target: str) -> None:

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from gaudi_compile.compat.frames import tracing_for_us
 
@@ -54,14 +55,20 @@ def leave_out(is_wanted: Callable[[object], bool]) -> None:
 
 def substitute(
     is_wanted: Callable[[Function], bool],
-    replacement_for: Callable[[Function, dict[str, Tensor]], Function | None],
+    replacement_for: Callable[[Function, dict[str, Tensor], list[Module]], Function | None],
 ) -> None:
-    """For each function that ``is_wanted``, trace ``replacement_for(function, tensors)`` instead.
+    """For each function that ``is_wanted``, trace what ``replacement_for`` gives instead.
 
-    ``tensors`` are the call's, as fakes and by name. A replacement is an attribute of its module.
+    That is given the function, the call's tensors as fakes and by name, and the call's modules. A
+    replacement is an attribute of its module.
     """
     from torch._dynamo.source import AttrSource
-    from torch._dynamo.variables import TensorVariable, UserFunctionVariable, VariableTracker
+    from torch._dynamo.variables import (
+        TensorVariable,
+        UnspecializedNNModuleVariable,
+        UserFunctionVariable,
+        VariableTracker,
+    )
 
     call = UserFunctionVariable.call_function
 
@@ -75,7 +82,10 @@ def substitute(
                 for name, value in named.items()
                 if isinstance(value, TensorVariable)
             }
-            if found := replacement_for(self.fn, tensors):
+            modules = [
+                x.value for x in named.values() if isinstance(x, UnspecializedNNModuleVariable)
+            ]
+            if found := replacement_for(self.fn, tensors, modules):
                 source = AttrSource(tx.import_source(found.__module__), found.__name__)
                 return VariableTracker.build(tx, found, source).call_function(tx, given, kwargs)
         return call(self, tx, args, kwargs)

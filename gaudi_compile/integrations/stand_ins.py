@@ -104,7 +104,9 @@ def _difference(ours: object, theirs: object, compares_values: bool) -> str | No
     return disagreement(ours, theirs) if compares_values else None
 
 
-def _stand_in_for(original: Function, tensors: Mapping[str, Tensor]) -> Function | None:
+def _stand_in_for(
+    original: Function, tensors: Mapping[str, Tensor], modules: object
+) -> Function | None:
     """The fused ops take no empty tensor."""
     stand_in, given = _chosen[original], tensors.values()
     assert isinstance(stand_in, StandIn)

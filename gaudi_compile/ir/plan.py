@@ -28,6 +28,7 @@ class Calling:
     results: Sequence[Result]
     writes: Sequence[int]  # the arguments that are written to
     trained: Sequence[int] | None = None  # those that need gradients, if autograd records the call
+    tracked_results: Sequence[int] = ()  # the places of those that then require gradients
 
 
 @dataclass(frozen=True)

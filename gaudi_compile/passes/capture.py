@@ -23,7 +23,7 @@ from gaudi_compile.compat.symbols import SYMBOLIC, example
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.errors import Unsupported
 from gaudi_compile.ir import Builder, Origin, Spec, aten, facts, is_op, spec
-from gaudi_compile.ir.graphs import inputs
+from gaudi_compile.ir.graphs import inputs, outputs
 from gaudi_compile.ir.nodes import blamed, is_tensor, is_view, op_name, sizes_in
 from gaudi_compile.ir.plan import Calling, Captured
 from gaudi_compile.ir.roles import Activation, Weight
@@ -85,7 +85,14 @@ def note_training(captured: Captured, module: fx.GraphModule) -> Captured:
             facts.origin.set(node, replace(facts.origin(node), checkpoint=number))
     values = enumerate(tracing.example_values(module))
     trained = [at for at, value in values if getattr(value, "requires_grad", False)]
-    return replace(captured, calling=replace(captured.calling, trained=trained))
+    results = enumerate(outputs(module.graph))
+    made = [
+        at
+        for at, x in results
+        if isinstance(x, fx.Node) and any(y.requires_grad for y in dynamo_nodes.tensors(x))
+    ]
+    calling = replace(captured.calling, trained=trained, tracked_results=made)
+    return replace(captured, calling=calling)
 
 
 def add_argument(end: fx.Node, index: int, value: torch.Tensor, weight: object = None) -> fx.Node:

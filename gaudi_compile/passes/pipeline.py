@@ -54,7 +54,7 @@ from gaudi_compile.passes.states import mark_states
 from gaudi_compile.passes.training.differentiate import differentiate
 from gaudi_compile.passes.training.dropouts import seed_dropouts
 from gaudi_compile.passes.training.losses import fuse_losses
-from gaudi_compile.passes.training.tracking import keep_stops
+from gaudi_compile.passes.training.tracking import drop_anchors, keep_stops
 from gaudi_compile.passes.trim import trim_static_caches
 from gaudi_compile.passes.unify import Equalities, resolve_sizes, unify
 from gaudi_compile.passes.write_back import write_back, written_in_place
@@ -145,6 +145,7 @@ PASSES: list[Pass[Any]] = [
     ),
     Pass(Capturing, "collectives", lambda s: read_collectives(s.captured.graph)),
     Pass(Capturing, "functionalize", lambda s: functionalize(s.captured), "captured"),
+    Pass(Capturing, "anchors", lambda s: drop_anchors(s.captured.graph, s.args), applies=_training),
     Pass(Capturing, "admit_writes", lambda s: refuse_writes_to_fp8(s.captured, s.args)),
     #
     Pass(Planning, "stops", lambda s: keep_stops(s.graph, s.trained or ()), applies=_training),

@@ -16,7 +16,7 @@ _ONE_DTYPE = "Load the whole model in one dtype, such as dtype=torch.bfloat16."
 # The first entry that fits applies.
 _ADVICE = (
     ("", "dropout", "Call model.eval().", "pass dropout_p=0"),
-    ("", "gradients are enabled", "Call it under torch.no_grad() or torch.inference_mode().", ""),
+    ("", "gradients are enabled", "If you do not train it, call it under torch.no_grad().", ""),
     ("", "requires gradients", "Call model.disable_input_require_grads().", ""),
     ("", "running statistics", "Call model.eval().", ""),
     ("", "are rounded from", _ONE_DTYPE, "remove the cast"),

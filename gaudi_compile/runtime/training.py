@@ -52,12 +52,16 @@ class Programs:
         return self._backward[present]
 
 
+def backward_name(bucket: str) -> str:
+    return bucket.replace("training", "backward")
+
+
 class _Buckets(PlanBuckets):
     def _programs(self, static: Specialising, access: Sequence[Access], name: str) -> Built:
         def compile_half(graph: fx.Graph, half: str) -> Run:
             programs: list[tuple[fx.Graph, Program]] = []
             run = self._compile(programs, graph, [Access.READ] * len(inputs(graph)))
-            title = name if half == "forward" else name.replace("training", half)
+            title = name if half == "forward" else backward_name(name)
             later = self._announce(graph, title, (self.setting.piece, half), (), programs)
 
             def run_and_report(given: list[Tensor]) -> list[Tensor]:
@@ -91,7 +95,18 @@ class TrainingRunner(PlanRunner):
             call = self.prepare(args, symbol_values)
         trained = [args[index] for index in self._gradients]
         *made, _ = _Step.apply(functools.partial(self._forward, call), *trained)
-        return self.results(call, made)
+        given_back = self.results(call, made)
+        for at in self.plan.calling.tracked_results:  # it may have been made from an anchor alone
+            if isinstance(result := given_back[at], Tensor) and not result.requires_grad:
+                result.requires_grad_()
+        return given_back
+
+    def prepare_backward(self, call: Call) -> None:
+        """Build the likeliest backward program: that of the loss, if a result is a scalar."""
+        programs, nodes = call.bucket.run, outputs(self.plan.graph)
+        assert isinstance(programs, Programs)
+        losses = tuple(number for at, number in self._tracked.items() if not shape(nodes[at]))
+        programs.backward(losses or tuple(self._tracked.values()))
 
     def _forward(self, call: Call) -> tuple[list[Tensor], list[Tensor], _Backward]:
         """The results, what is saved, and what gives the gradients from that."""

@@ -8,7 +8,8 @@ import torch
 from gaudi_compile.ops import FUSED, Attention, Moe, gaudi
 from gaudi_compile.ops.examples import Numbers
 
-NEED_NO_EXAMPLES = {"all_gather", "all_reduce", "at_true_sizes"}  # they cannot run by themselves
+# These cannot run by themselves.
+NEED_NO_EXAMPLES = {"all_gather", "all_reduce", "at_true_sizes", "gradient", "stop_gradient"}
 OPS = {op.overloadpacket.__name__: cls for op, cls in FUSED.items()}
 
 

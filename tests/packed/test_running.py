@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch.nn import Parameter
+from trainees import labelled, step, with_lora
 
 import gaudi_compile
 from gaudi_compile import GaudiCompileError, emulator
@@ -13,6 +14,7 @@ from gaudi_compile.emulator import machine, ops
 import published
 from helpers import (
     assert_all_fused,
+    assert_close,
     assert_same_generation,
     batch,
     compiled,
@@ -215,3 +217,27 @@ def test_another_loaders_values_beyond_a_gaudi2s_range_are_an_error():
     if machine.current().chip == "gaudi2":
         with pytest.raises(GaudiCompileError, match=r"up to 256.*gaudi_compile\.from_pretrained"):
             run(layer(-256.0), x)
+
+
+@pytest.mark.parametrize("name", sample(published.FORMATS, cpu=["modelopt"], emulator=["awq"]))
+def test_lora_trains_over_packed_weights(name, device, tmp_path):
+    model, expanded = (
+        (torch.manual_seed(0), with_lora(each.train(), target_modules=["q_proj", "o_proj"]))[1]
+        for each in load(tmp_path, name, device)
+    )
+    inputs, saved = labelled([9, 5], device), []
+    with (
+        gaudi_compile.record() as report,
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
+    ):
+        ours = step(compiled(model), inputs)
+    assert_close(ours, step(expanded, inputs))
+    assert_all_fused(report.to_dict())
+    down = model.get_parameter("base_model.model.model.layers.0.mlp.experts.down_proj")
+    assert not [
+        x
+        for x in saved
+        if (x.numel(), x.dtype) == (down.numel(), down.dtype)
+        and x.ndim == 3
+        and len(x) == len(down)
+    ]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from fp8.conftest import write_fp8_checkpoint  # noqa: F401
+from trainees import labelled
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -391,3 +392,29 @@ def test_continuous_batching_gives_the_tokens_of_one_process(family, folder, dev
     assert [result.generated_tokens for result in results.values()] == stock
     assert any(graph["rewrites"].get("paged_attention") for graph in report.to_dict()["graphs"])
     assert not any(graph["refusals"] for graph in report.to_dict()["graphs"])
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp2"])
+def test_training_averages_the_gradients_of_all_ranks(way, device):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def inputs(rank, seed):
+        return labelled([9 + 30 * rank + seed, 5], device, seed=rank) | {"use_cache": False}
+
+    stock, model = (zoo.tiny("llama").to(device).train() for _ in range(2))
+    if way == "fsdp2":
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=init_device_mesh(device, (RANKS,)))
+    ours = compiled(model if way == "fsdp2" else torch.nn.parallel.DistributedDataParallel(model))
+    with gaudi_compile.record() as report:
+        for seed in range(2):
+            ours(**inputs(RANK, seed)).loss.backward()
+            for rank in range(RANKS):
+                (stock(**inputs(rank, seed)).loss / RANKS).backward()
+    for mine, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_close(mine.grad.full_tensor() if way == "fsdp2" else mine.grad, theirs.grad)
+    graphs = report.to_dict()["graphs"]
+    assert all(graph["bucketed"] and not graph["refusals"] for graph in graphs), graphs
+    assert sum(graph["rewrites"].get("attention_backward", 0) for graph in graphs) in (1, 2), graphs
+    assert way == "fsdp2" or len(graphs) == 1

@@ -18,16 +18,15 @@ def seed_dropouts(graph: fx.Graph) -> None:
     if not nodes:
         return
     b, like = Builder(max(inputs(graph)).next), spec(nodes[0]).like((len(nodes),), torch.int32)
-    # From fractions, since a card has no `randint` that joins a recipe.
-    fractions = like.like(dtype=torch.float32)
-    where = {"dtype": fractions.dtype, "device": like.device}
-    uniform = b.call(aten.rand.default, [len(nodes)], like=fractions, **where)
+    # A card has neither `randint` nor `rand` as an op that joins a recipe.
+    blank = b.full(like.like(dtype=torch.float32), 0)
+    uniform = b.call(aten.uniform.default, blank, like=spec(blank))
     scaled = b.pointwise(aten.mul.Tensor, uniform, 2.0**30)
     drawn = b.cast(scaled, like.dtype)
     for at, node in enumerate(nodes):
         row = b.slice(drawn, 0, at, 1)
         seed = b.reshape(row, ())
-        for each in (uniform, scaled, drawn, row, seed):
+        for each in (blank, uniform, scaled, drawn, row, seed):
             facts.origin.set(each, Origin())
         if is_op(node, Attention.op):
             replace(Attention.of(node), seed=seed).store(node)

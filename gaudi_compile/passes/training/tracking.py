@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+import torch
 from torch import fx
 
 from gaudi_compile.ir import Builder, aten, facts, is_op, spec
+from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import operand, specs
 from gaudi_compile.ir.roles import Argument
 from gaudi_compile.ops import StopGradient
@@ -15,6 +17,18 @@ _READS_NO_VALUES = (
     aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like, aten.rand_like,
     aten.randn_like, aten.new_zeros, aten.new_ones, aten.new_empty, aten.new_full,
 )  # fmt: skip
+
+# Adding this zero makes a tensor need a gradient, as far as Dynamo and autograd can tell.
+with torch.inference_mode(False):
+    ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+def drop_anchors(graph: fx.Graph, args: Sequence[object]) -> None:
+    """Nobody reads the anchor's gradient, so no work is spent on it."""
+    for node in inputs(graph):
+        if facts.argument_of(node) < len(args) and args[facts.argument_of(node)] is ANCHOR:
+            for user in node.users:
+                user.replace_all_uses_with(operand(user))
 
 
 def tracked_nodes(graph: fx.Graph, trained: Collection[int]) -> set[fx.Node]:
