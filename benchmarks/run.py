@@ -25,6 +25,7 @@ import scaling
 import serving
 import starts
 import throughput
+import training
 from measure import Case, Result, Settings, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,6 +36,7 @@ CASES: dict[str, Case] = {
         throughput,
         hybrid,
         media,
+        training,
         scaling,
         host_time,
         starts,

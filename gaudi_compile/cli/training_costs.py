@@ -53,7 +53,7 @@ def prepared(model: Any, given: Flags) -> Any:
         raise ConfigError("--train needs a causal language model")
     device = model.device
     if given.gradient_checkpointing:
-        model.gradient_checkpointing_enable()
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     if given.lora_rank is None:
         if any(isinstance(weight, PackedTensor) for weight in model.parameters()):
             raise ConfigError("packed weights cannot be trained; add --lora_rank")

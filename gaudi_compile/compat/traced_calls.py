@@ -82,7 +82,7 @@ def substitute(
                 for name, value in named.items()
                 if isinstance(value, TensorVariable)
             }
-            modules = [
+            modules: list[Any] = [
                 x.value for x in named.values() if isinstance(x, UnspecializedNNModuleVariable)
             ]
             if found := replacement_for(self.fn, tensors, modules):

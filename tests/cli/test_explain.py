@@ -53,3 +53,19 @@ def test_a_tied_weight_counts_once_on_a_card(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = load_model(str(tmp_path), Loading(), torch.device("hpu:0"))
     assert weight_bytes(loaded.parameters()) == 4 * model.num_parameters()
+
+
+def test_a_step_of_training(cli, llama):
+    def explained(*flags):
+        sizes = ["--batch_size", 2, "--max_input_tokens", 64]
+        return json.loads(
+            cli("explain", llama, "--train", "--strict", "--json", *sizes, *flags).stdout
+        )
+
+    full, lora = explained("--no-weights"), explained("--lora_rank", 2, "--gradient_checkpointing")
+    assert full["report"]["graphs"][0]["rewrites"]["attention_backward"] == 1
+    full, lora, weights = full["training"], lora["training"], 4 * one_layer().num_parameters()
+    assert (full["gradient_bytes"], full["optimizer_bytes"]) == (weights, 2 * weights)
+    assert lora["gradient_bytes"] < weights / 20
+    assert 0 < lora["saved_bytes"] < full["saved_bytes"] < full["activation_bytes"]
+    assert "need --train" in cli("explain", llama, "--lora_rank", 2, status=2).output
