@@ -64,6 +64,21 @@ def pull_back(
     return [gradient.contiguous() for gradient in traced.forward(*given)]
 
 
+def eager_pullback(
+    function: Callable[[Tensor], Tensor], x: Tensor
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The result, and a function from its gradient to that of ``x``, inside an op's own kernel."""
+    with _outside_any_trace():
+        leaf = x.clone().requires_grad_()
+        result = function(leaf)
+
+    def pull(dy: Tensor) -> Tensor:
+        with _outside_any_trace():
+            return torch.autograd.grad(result, leaf, dy)[0]
+
+    return result.detach(), pull
+
+
 def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 

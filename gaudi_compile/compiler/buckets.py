@@ -62,11 +62,11 @@ def prompt_ladder(options: Options) -> Callable[[int], int]:
 
 
 def training_ladder(options: Options) -> Callable[[int], int]:
-    """A step costs in proportion to its bucket, so past 64 each doubling has up to 8 rungs."""
-    coarse = length_ladder(options)
+    """A step costs in proportion to its bucket, so from 64 to 1024 each doubling has 4 rungs."""
+    coarse = prompt_ladder(options)
     if not has_default_lengths(options):
         return coarse
-    return lambda n: coarse(n) if n <= 64 else round_up(n, max(power_below(n - 1) // 8, 16))
+    return lambda n: round_up(n, power_below(n - 1) // 4) if 64 < n <= 1024 else coarse(n)
 
 
 def batch_ladder(options: Options) -> Ladder:

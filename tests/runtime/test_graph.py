@@ -78,11 +78,6 @@ def test_strict_makes_a_refusal_an_error():
         ours(*(randn(2, 2, 5, 4) for _ in range(3)))
 
 
-def test_strict_makes_gradients_an_error():
-    with pytest.raises(GaudiCompileError, match=r"torch\.no_grad"):
-        gaudi_compile.compile(lambda x: x * 2, strict=True)(randn(3).requires_grad_())
-
-
 def test_another_device_is_a_clear_error():
     with pytest.raises(GaudiCompileError, match=r'"hpu" and "cpu" tensors.*"meta"'):
         gaudi_compile.compile(lambda x: x + 1)(torch.ones(2, device="meta"))

@@ -26,6 +26,7 @@ from gaudi_compile.ops import (
 )
 from gaudi_compile.ops.fp8_casts import rounded
 from gaudi_compile.ops.moe import gathers_experts
+from gaudi_compile.ops.moe_backward import MoeBackward, MoeBackwardByExpert
 from gaudi_compile.passes.lower import Lowerings
 from gaudi_compile.targets.plain import PLAIN_LOWERINGS
 
@@ -62,6 +63,10 @@ def _projections(call: Projections[Tensor]) -> Sequence[Tensor] | None:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    is_turned = x.ndim == weight.ndim == 2 and x.stride(0) == 1 and len(x) > 4 * len(weight)
+    if is_turned and bias is None:  # the kernel would copy it, as for an adapter's gradient
+        turned = _linear(weight, x)
+        return None if turned is None else turned.T.contiguous()
     results = _projections(Projections(x, [weight], [bias]))
     return None if results is None else results[0]
 
@@ -182,6 +187,7 @@ LOWERINGS: Lowerings = {
     Rope.op: Rope.taking(_rope),
     ShortConv.op: ShortConv.taking(_short_conv),
     Moe.op: Moe.taking(_moe),
+    MoeBackward.op: MoeBackwardByExpert.op,
     PackedMoe.op: PackedMoe.taking(_packed_moe),
     Fp8Moe.op: Fp8Moe.taking(_fp8_moe),
 }
