@@ -40,3 +40,7 @@ class Unsupported(Exception):
     def __init__(self, reason: str, steps: Iterable[int] = (), is_lasting: bool = True) -> None:
         super().__init__(reason)
         self.steps, self.is_lasting = tuple(steps), is_lasting
+
+
+class NeedsEagerDraws(Unsupported):
+    """This call must draw the random numbers that eager code draws, so it runs op by op."""

@@ -80,3 +80,9 @@ def fresh_compiler(request, monkeypatch):
 def poison(monkeypatch):
     """Padding is filled with NaN and huge integers after every op."""
     instruments.poison_padding(monkeypatch.setattr)
+
+
+@pytest.fixture
+def gradients_fall_back(monkeypatch):
+    """A graph that needs gradients is taken for one with collectives, which we hand on."""
+    monkeypatch.setattr("gaudi_compile.runtime.graph.talks", lambda node: True)

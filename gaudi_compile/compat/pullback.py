@@ -123,3 +123,9 @@ def release_saved_tensors(context: object) -> None:
     """In a backward pass that does not retain its graph, so that each is freed after its use."""
     if clear := getattr(context, "maybe_clear_saved_tensors", None):
         clear()
+
+
+def is_reentrant_checkpoint_replaying() -> bool:
+    """The other kind of checkpoint also runs code in a backward pass, but under its own hooks."""
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    return is_in_backward and not torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from gaudi_compile.ops.library import FusedOp, T, define
 
 
@@ -12,6 +14,9 @@ class StopGradient(FusedOp[T]):
     """``x``, with no gradient flowing back to it. No pattern looks through it."""
 
     x: T
+
+    def body(self: StopGradient[Tensor]) -> Tensor:
+        return self.x.clone()
 
 
 @define("gradient", returns="Tensor[]", can_be_traced=False)

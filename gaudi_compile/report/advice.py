@@ -15,6 +15,7 @@ _ONE_DTYPE = "Load the whole model in one dtype, such as dtype=torch.bfloat16."
 # A pattern, words of the reason, what to do with a stock model, and what to do in one's own code.
 # The first entry that fits applies.
 _ADVICE = (
+    ("", "reentrant", "Checkpoint with use_reentrant=False.", ""),
     ("", "dropout", "Call model.eval().", "pass dropout_p=0"),
     ("", "gradients are enabled", "If you do not train it, call it under torch.no_grad().", ""),
     ("", "requires gradients", "Call model.disable_input_require_grads().", ""),

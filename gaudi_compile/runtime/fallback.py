@@ -11,7 +11,7 @@ from torch import fx
 from gaudi_compile.compat import backends, dynamo_nodes, tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.compiler.cut import Piece, Runner, cut
-from gaudi_compile.errors import Unsupported
+from gaudi_compile.errors import NeedsEagerDraws, Unsupported
 from gaudi_compile.ir import outputs
 from gaudi_compile.passes import obstacles
 from gaudi_compile.passes.capture import origin_of
@@ -48,6 +48,9 @@ class Fallbacks:
             )
 
     def for_reason(self, reason: Unsupported, may_cut: bool) -> Call:
+        if isinstance(reason, NeedsEagerDraws) and str(reason) not in self._made:
+            self.notes.refuse(Refusal("graph", "", str(reason)), "a graph runs op by op")
+            self._made[str(reason)] = self._safe(self.module).forward
         if str(reason) not in self._made:
             with tracing.compiling():
                 run = self._in_pieces(reason) if may_cut else None

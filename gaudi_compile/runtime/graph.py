@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from gaudi_compile.compat import autocast, dynamo_nodes, frames, tracing
+from gaudi_compile.compat import autocast, dynamo_nodes, frames, pullback, tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.compat.traced_frame import TracedFrame, traced_frame
 from gaudi_compile.compiler.cut import talks
 from gaudi_compile.compiler.disk import entries
 from gaudi_compile.compiler.plans import capture, make_plan
 from gaudi_compile.distributed import dtensor, peers
-from gaudi_compile.errors import ConfigError, GaudiCompileError, Unsupported
+from gaudi_compile.errors import ConfigError, GaudiCompileError, NeedsEagerDraws, Unsupported
 from gaudi_compile.ir import facts
 from gaudi_compile.ir.graphs import inputs, new_values
+from gaudi_compile.ir.nodes import is_random
 from gaudi_compile.ir.plan import Captured, Plan
 from gaudi_compile.options import Options
 from gaudi_compile.passes.capture import odd_input, origin_of
@@ -66,6 +67,7 @@ class Version:
         given = map(facts.argument_of, inputs(captured.graph))
         count = captured.calling.argument_count
         self._unwritten = [index for index in given if index not in self.writes and index < count]
+        self._drops = any(map(is_random, captured.graph.nodes))
         self.has_static_cache = any(itertools.starmap(is_cache, new_values(captured.graph).items()))
 
     def __getstate__(self) -> dict[str, object]:
@@ -81,6 +83,9 @@ class Version:
 
     def run(self, call: PlanCall, args: Sequence[object], values: list[int]) -> Sequence[object]:
         is_training = self.captured.calling.trained is not None
+        if is_training and self._drops and pullback.is_reentrant_checkpoint_replaying():
+            reason = "a reentrant checkpoint around it must find its dropout masks again"
+            raise NeedsEagerDraws(reason, is_lasting=False)
         if is_training or not (torch.is_grad_enabled() or autocast.is_on()):
             return call(args, values)
         with torch.no_grad(), autocast.off():  # both are already part of the graph
@@ -344,7 +349,7 @@ class CompiledGraph:
         try:
             results = version.run(call, args, values)
         except Unsupported as reason:
-            if exact_sizes or (runner.plan.joint and reason.steps):
+            if exact_sizes or not reason.is_lasting or (runner.plan.joint and reason.steps):
                 raise
             self.notes.not_bucketed()
             self.notes.refuse(Refusal("padding", "", str(reason)), _PER_SIZE)

@@ -153,20 +153,21 @@ class PlanBuckets:
         return stored.specialised(stage, name) if stored else pipeline.run(stage)
 
     def _build(self, call: Call, name: str, joint: Joint | None) -> Bucket:
-        plan, target, notes = self.plan, self._target, self.setting.notes
+        plan, notes = self.plan, self.setting.notes
         sizes, static = self.sizes(call), self._specialise(call, name, joint)
-        if not plan.joint:  # which would count all that a backward pass computes again as held
-            memory.check_program(static.padded.graph, call.tensors, target, name)
         for op in static.padded.unpadded:
             notes.not_bucketed()
             notes.refuse(refusal("padding", op.node, op.reason), _AT_TRUE_SIZES)
         access = self._signature.joined_access(joint) if joint else self._signature.access
-        run, after_first_run = self._programs(static, access, name)
+        run, after_first_run = self._programs(static, call, access, name)
         true_sizes = evaluator(plan.symbols, static.padded.values)
         shapes, is_one = self._signature.shapes(sizes), not static.padded.unpadded
         return Bucket(name, run, true_sizes, shapes, access, after_first_run, is_one)
 
-    def _programs(self, static: Specialising, access: Sequence[Access], name: str) -> Built:
+    def _programs(
+        self, static: Specialising, call: Call, access: Sequence[Access], name: str
+    ) -> Built:
+        memory.check_program(static.padded.graph, call.tensors, self._target, name)
         programs: list[tuple[fx.Graph, Program]] = []
         compile_part = functools.partial(self._compile, programs)
         run = parts.runner(static, access, compile_part, self._target.safe_ops)

@@ -19,7 +19,7 @@ from gaudi_compile.ir.roles import Cotangent, GradientOf
 from gaudi_compile.ir.sizes import SizeValues
 from gaudi_compile.passes.stages import Specialising
 from gaudi_compile.passes.training.halves import Halves, for_cotangents, halve
-from gaudi_compile.runtime import results
+from gaudi_compile.runtime import memory, results
 from gaudi_compile.runtime.call import Call
 from gaudi_compile.runtime.plan_buckets import Built, PlanBuckets, Setting
 from gaudi_compile.runtime.runner import PlanRunner
@@ -57,7 +57,9 @@ def backward_name(bucket: str) -> str:
 
 
 class _Buckets(PlanBuckets):
-    def _programs(self, static: Specialising, access: Sequence[Access], name: str) -> Built:
+    def _programs(
+        self, static: Specialising, call: Call, access: Sequence[Access], name: str
+    ) -> Built:
         def compile_half(graph: fx.Graph, half: str) -> Run:
             programs: list[tuple[fx.Graph, Program]] = []
             run = self._compile(programs, graph, [Access.READ] * len(inputs(graph)))
@@ -72,7 +74,9 @@ class _Buckets(PlanBuckets):
 
             return run_and_report
 
-        return Programs(halve(static.padded.graph), compile_half), []
+        halves = halve(static.padded.graph)
+        memory.check_program(halves.forward, call.tensors, self._target, name)
+        return Programs(halves, compile_half), []
 
 
 class TrainingRunner(PlanRunner):

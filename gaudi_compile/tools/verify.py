@@ -18,7 +18,7 @@ from gaudi_compile.ir.graphs import copy_of
 from gaudi_compile.ir.nodes import is_mutation, is_random, is_tensor, op_name, op_of
 from gaudi_compile.ir.plan import Plan
 from gaudi_compile.ir.spec import is_symbolic
-from gaudi_compile.ops import BODIES
+from gaudi_compile.ops import BODIES, AttentionBackward, AttentionForward
 from gaudi_compile.options import Options
 from gaudi_compile.passes.outline import Region
 from gaudi_compile.quant.release import ReleasedWeight
@@ -44,7 +44,9 @@ class Diverged(GaudiCompileError):
 
 def _with_checked_ops(run: Run, graph: fx.Graph, target: Target) -> Run:
     """Before ``run``, compare the target's form of each fused op with its body."""
-    regions = {node: Region.of([node]) for node in graph.nodes if node.target in BODIES}
+    # What a kernel keeps for its own backward op has no plain form to compare with.
+    fused = BODIES.keys() - {AttentionForward.op, AttentionBackward.op}
+    regions = {node: Region.of([node]) for node in graph.nodes if node.target in fused}
     for node, region in regions.items():
         if not is_tensor(node):  # only tensors leave a region
             regions[node] = Region.of([*region.nodes, *sorted(node.users)])

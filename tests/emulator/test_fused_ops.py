@@ -226,3 +226,25 @@ def test_a_planted_schema_change():
         with pytest.raises(RuntimeError, match="added"):
             hpu.rms_norm(x, weight, 0.1)
     assert torch.equal(hpu.rms_norm(x, weight, 0.1)[0], held(x, weight, 0.1)[0])
+
+
+def test_attentions_backward_takes_only_the_forwards_own_statistics():
+    q, k, v, dy = (rand(2, 2, 5, 8) for _ in range(4))
+    out, m, linv, seed = hpu.sdpa_recomp_fwd(
+        q, k, v, None, 0.0, 0.3, True, True, "none", None, "left"
+    )
+
+    def backward(m, linv):
+        return hpu.sdpa_recomp_bwd(dy, q, k, v, None, m, linv, seed, True, 0.0, 0.3, "none", out)
+
+    leaves = [x.cpu().requires_grad_() for x in (q, k, v)]
+    stock = F.scaled_dot_product_attention(*leaves, is_causal=True, scale=0.3)
+    assert_close([x.cpu() for x in backward(m, linv)], torch.autograd.grad(stock, leaves, dy.cpu()))
+    with pytest.raises(RuntimeError, match="forward's own"):
+        backward(linv, m)
+
+
+def test_the_fast_softmax_trains_only_in_causal_mode():
+    q = rand(1, 2, 5, 8, dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match="only if is_causal"):
+        hpu.sdpa_recomp_fwd(q, q, q, None, 0.0, 0.3, False, True, "fast", None, "left")

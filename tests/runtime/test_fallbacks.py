@@ -212,7 +212,8 @@ def gradients(call, layer, x):
 
 
 @pytest.mark.codegen
-def test_a_graph_with_gradients_goes_to_the_stock_compiler(device):
+@pytest.mark.usefixtures("gradients_fall_back")
+def test_gradients_that_we_hand_on_go_to_the_stock_compiler(device):
     layer, x = nn.Linear(8, 8).to(device), randn(3, 5, 8, device=device)
 
     def function(x):
@@ -229,6 +230,7 @@ def test_a_graph_with_gradients_goes_to_the_stock_compiler(device):
 
 
 @pytest.mark.emulator
+@pytest.mark.usefixtures("gradients_fall_back")
 def test_a_graph_that_the_stock_compiler_fails_on_runs_op_by_op_and_says_so():
     layer, x = nn.Linear(8, 8).to("hpu"), randn(3, 5, 8, device="hpu")
     with faults.failing_backend("no room"), pytest.warns(match="either.*op by op.*no room"):
@@ -237,6 +239,7 @@ def test_a_graph_that_the_stock_compiler_fails_on_runs_op_by_op_and_says_so():
 
 
 @pytest.mark.emulator
+@pytest.mark.usefixtures("gradients_fall_back")
 def test_the_stock_compilers_code_is_not_given_a_written_alias():
     def function(a, b, weight):
         a.add_(1)
@@ -250,6 +253,7 @@ def test_the_stock_compilers_code_is_not_given_a_written_alias():
 
 
 @pytest.mark.emulator
+@pytest.mark.usefixtures("gradients_fall_back")
 def test_a_graph_can_be_kept_for_a_second_backward_pass_and_has_the_callers_line():
     layers = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)).to("hpu")
     ours, x = gaudi_compile.compile(layers), randn(3, 7, 8, device="hpu")

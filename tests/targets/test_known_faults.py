@@ -137,6 +137,7 @@ def test_lazy_mode_gives_two_graphs_all_fused_and_one_replay_a_step(monkeypatch)
 
 
 @on_emulator
+@pytest.mark.usefixtures("gradients_fall_back")
 def test_a_recipe_that_fails_at_its_first_call_runs_op_by_op():
     def normed(x):
         return F.rms_norm(x, (8,)).tanh()
@@ -228,6 +229,7 @@ def test_release_1_24_2_has_the_squared_relu(monkeypatch):
 
 
 @on_emulator
+@pytest.mark.usefixtures("gradients_fall_back")
 def test_a_graph_that_falls_back_keeps_the_ways_round():
     angles, weight = torch.linspace(0, 4e5, 64), torch.ones(64, device="hpu", requires_grad=True)
     with pytest.warns(GaudiCompileWarning, match="gradients"):

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from stored import outcomes, restart
 from torch.utils.checkpoint import checkpoint
 from trainees import check_gradients, gradients
 
 import gaudi_compile
-from gaudi_compile import GaudiCompileWarning
+from gaudi_compile import GaudiCompileWarning, emulator
+from gaudi_compile.targets.hpu import self_check
 
 from helpers import assert_close, by_default_on, randn, sample, watching
 
@@ -292,3 +294,45 @@ def test_what_we_cannot_differentiate_is_left_to_autograd(reason, device):
             found = (torch.manual_seed(1), gradients(ours, x, w))[1]
         assert length != 11 or reason in str(report.to_dict()["graphs"][0]["refusals"])
         assert_close(found, (torch.manual_seed(1), gradients(ODD[reason], x, w))[1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:.*dropout")
+def test_a_checkpoint_around_the_compiled_call_finds_its_dropout_masks_again(reentrant):
+    ours, x = gaudi_compile.compile(lambda x: F.dropout(x * 3, 0.5)), trained(3, 11, 8)
+    for _ in range(2):
+        x.grad, y = None, checkpoint(ours, x, use_reentrant=reentrant)
+        y.sum().backward()
+        assert_close(x.grad, 6.0 * (y != 0))
+
+
+@pytest.mark.parametrize("option", ["verify", "dump_dir", "cache_dir"])
+def test_with_the_tools(option, device, tmp_path, monkeypatch):
+    def function(q, k, v):
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return F.layer_norm(attended * q.detach(), (8,))
+
+    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", "")
+    for _ in range(1 + (option == "cache_dir")):
+        restart()
+        with gaudi_compile.record() as report:
+            given = {option: option == "verify" or tmp_path}
+            graph = check_gradients(function, *heads(2, 2, 2, device=device), **given)
+    assert graph["rewrites"]["attention_backward"] == 1
+    assert option != "dump_dir" or (tmp_path / "index.html").exists()
+    assert option != "cache_dir" or {*outcomes(report)["trace"], *outcomes(report)["plan"]} == {
+        "hit"
+    }
+
+
+@pytest.mark.emulator
+def test_a_backward_kernel_that_is_wrong_is_given_up_with_its_forward_kernel(monkeypatch):
+    monkeypatch.setattr(self_check, "results", {})
+    right = emulator.ops.KERNELS["sdpa_recomp_bwd"]
+    wrong = right._replace(run=lambda call: tuple(x * 2 for x in right.run(call)))
+    monkeypatch.setitem(emulator.ops.KERNELS, "sdpa_recomp_bwd", wrong)
+    with pytest.warns(GaudiCompileWarning, match="sdpa_recomp_bwd.*disagrees"):
+        graph = check_gradients(
+            lambda *qkv: F.scaled_dot_product_attention(*qkv), *heads(2, 2, 2, device="hpu")
+        )
+    assert graph["kernels"] == {}
