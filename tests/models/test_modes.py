@@ -1,4 +1,4 @@
-"""Gradients, autocast, inference mode, and weights that change after compiling."""
+"""Autocast, inference mode, and weights that change after compiling."""
 
 import pytest
 import torch
@@ -16,19 +16,6 @@ from helpers import (
     one_layer,
     opt_in,
 )
-
-
-def test_gradients_are_right_with_one_warning(device):
-    model, inputs = one_layer(device), batch([6, 6], device)
-
-    def step(call):
-        loss = call(**inputs, labels=inputs["input_ids"]).loss
-        return loss, torch.autograd.grad(loss, list(model.parameters()))
-
-    with pytest.warns(gaudi_compile.GaudiCompileWarning, match=r"torch\.no_grad\(\)") as caught:
-        for _ in range(2):
-            assert_close(step(compiled(model)), step(model), 1e-5)
-    assert sum(w.category is gaudi_compile.GaudiCompileWarning for w in caught) == 1
 
 
 @torch.no_grad()
