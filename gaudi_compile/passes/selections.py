@@ -117,6 +117,8 @@ class _Rewriter:
             new = self._copy(node, {total: self._call(node, torch.numel, self._new[mask])})
         else:
             new = self._copy(node)
+        if node in self._counts:
+            new.meta.pop("example_value", None)  # which has the length that depends on the mask
         self._new[node] = new
 
     def _under_mask(self, node: fx.Node, mask: fx.Node) -> fx.Node:

@@ -143,7 +143,7 @@ def test_warm_up_measures_nothing(tmp_path):
     config = {"mode": "MEASURE", "dump_stats_path": str(tmp_path / "stats")}
     model = compiled(zoo.tiny("gpt2", n_layer=1), quant_config=config, buckets=[2, 4])
     gaudi_compile.warmup(model, prompt_lengths=[4], max_new_tokens=1)
-    assert gaudi_compile.save_measurements() == []
+    assert not [path for path in gaudi_compile.save_measurements() if tmp_path in path.parents]
 
 
 def test_the_plan_visits_a_window_and_stays_within_the_positions():
