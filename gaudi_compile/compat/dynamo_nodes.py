@@ -128,6 +128,12 @@ def checkpoint(node: fx.Node) -> int:
     return node.meta.get("checkpoint", 0)
 
 
+def steers_autograd(node: fx.Node) -> bool:
+    """Whether it acts on the recording of other nodes, so that no cut may come between them."""
+    words = ("register_hook", "retain_grad", "inference_mode")
+    return node.op != "placeholder" and any(word in name(node) for word in words)
+
+
 def hides_a_backward(node: fx.Node) -> bool:
     """Dynamo does not look into a function under ``allow_in_graph``, which may have its own."""
     home = getattr(node.target, "__module__", None) or ""

@@ -36,10 +36,11 @@ class _WithLiterals(fx.Interpreter):
         is_data = getattr(node.target, "__name__", "") == "_get_data_attr"  # which no trace sees
         result = self.env[node.all_input_nodes[0]].detach() if is_data else super().run_node(node)
         self.switcher.follow(node)
+        is_identity = any(result is self.env[source] for source in node.all_input_nodes)
         for new in reversed(graph_being_traced().nodes):
             if "step" in new.meta:
                 break
-            new.meta["step"] = self.steps[node]
+            new.meta["step"], new.meta["is_identity"] = self.steps[node], is_identity
         return result
 
 

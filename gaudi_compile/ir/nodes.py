@@ -29,6 +29,9 @@ _ALSO_POINTWISE = frozenset(
     less greater_equal less_equal special_erf special_expit threshold type_as""".split()  # noqa: SIM905
 )
 
+# In the `meta` of a lowered node: its kernel draws random numbers, which its tags do not say.
+DRAWS = "draws"
+
 _UNSAFE_SPLITS = (aten.unsafe_split, aten.unsafe_chunk)
 
 
@@ -166,6 +169,8 @@ def has_effect(node: fx.Node) -> bool:
     if node.op != "call_function":
         return node.op != "get_attr"
     if "dropout" in node.kwargs and "seed" not in node.kwargs:  # attention that has none yet
+        return True
+    if node.meta.get(DRAWS):
         return True
     if node.target in _pure:
         return False

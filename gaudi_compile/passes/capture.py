@@ -177,6 +177,8 @@ class _Reader:
             raise Unsupported(f"it calls {op_name(node)}, which is not a tensor op")
         if node.meta.get("is_opaque"):
             raise Unsupported(f"what {op_name(node)} does inside cannot be retraced")
+        if self._switch and node.meta.get("is_identity") and is_view(node):
+            return self.values[node.all_input_nodes[0]]  # the very tensor, so it keeps its gradient
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._operand)
         new = Builder(self.end).call(node.target, *args, like=_spec(value), **kwargs)
         facts.step.set(new, facts.step(node))
@@ -193,7 +195,7 @@ class _Reader:
         x = self.values[node]
         if self._switch is None or not isinstance(x, fx.Node) or x > self._switch:
             return x
-        if not is_tensor(x) or not spec(x).dtype.is_floating_point:
+        if not is_tensor(x) or not (spec(x).dtype.is_floating_point or spec(x).dtype.is_complex):
             return x
         stopped = Builder(self.end).call(aten.detach.default, x, like=spec(x).like())
         facts.aliases.set(stopped, True)

@@ -133,7 +133,9 @@ class _Functionalizer:
                 and overload_of(node).namespace == "aten"
             ):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
-                return self._in_own_dtype(op, args, kwargs)
+                lacking = (a.name for a in theirs[len(args) :] if not a.has_default_value())
+                defaults = {name: arguments(node)[name] for name in lacking}  # as for `bernoulli_`
+                return self._in_own_dtype(op, args, {**defaults, **kwargs})
         raise Unsupported(f"it mutates a tensor with {name}, which has no out-of-place form")
 
     def _in_own_dtype(self, op: Any, args: Any, kwargs: Any) -> fx.Node:

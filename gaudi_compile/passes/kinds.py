@@ -17,7 +17,7 @@ from gaudi_compile.compat import tracing
 from gaudi_compile.compat.tensors import storage_id
 from gaudi_compile.ir import Spec, facts, origin, outputs, spec
 from gaudi_compile.ir.graphs import Name, boundary, copy_node, inputs
-from gaudi_compile.ir.nodes import is_tensor
+from gaudi_compile.ir.nodes import DRAWS, is_tensor
 
 # Of a traced node: the node that made its storage, or `None` if that came from outside its run.
 MAKER = "maker"
@@ -173,7 +173,7 @@ def _trace(
     for node in graph.nodes:
         value, own = node.meta.get("val"), node if node in stands_for else None
         maker = makers.setdefault(storage_id(value), own) if isinstance(value, Tensor) else None
-        node.meta = {"val": value, MAKER: maker}
+        node.meta = {"val": value, MAKER: maker, DRAWS: node.meta.get(DRAWS)}
         facts.result_specs.set(node, _specs_of(value))
     return _Traced(graph, dict(sorted(stands_for.items())), all(answers))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 
 from gaudi_compile.compat import tracing
 from gaudi_compile.ir import Spec, spec
-from gaudi_compile.ir.nodes import op_of
+from gaudi_compile.ir.nodes import DRAWS, op_of
 from gaudi_compile.ir.spec import KnownValue
 from gaudi_compile.ops import BODIES
 from gaudi_compile.passes.kinds import runs_in, trace_runs
@@ -52,6 +53,12 @@ class _Lowerer:
             result = BODIES.get(node.target, op_of(node))(*args, **kwargs)
         self._values[node] = result
         return True
+
+
+def note_draw() -> None:
+    """For a lowering: the kernel that it has just called must not be merged with an equal call."""
+    nodes = reversed(tracing.graph_being_traced().nodes)
+    next(node for node in nodes if node.target is not operator.getitem).meta[DRAWS] = True
 
 
 def known_value(x: Tensor | Spec | None) -> KnownValue | None:

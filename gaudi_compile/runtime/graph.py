@@ -202,10 +202,12 @@ class CompiledGraph:
                 tell(self, fault)
 
     def _why_not_ours(self) -> str | None:
-        if tracing.needs_gradients(self.module) and (
-            dtensor.is_sharded(self.module) or any(map(talks, self.module.graph.nodes))
-        ):
-            return "gradients are enabled in a graph that is shared between ranks"
+        if tracing.needs_gradients(self.module):
+            nodes = self.module.graph.nodes
+            if dtensor.is_sharded(self.module) or any(map(talks, nodes)):
+                return "gradients are enabled in a graph that is shared between ranks"
+            if any(map(dynamo_nodes.steers_autograd, nodes)):
+                return "gradients are enabled in a graph with a tensor hook or inference_mode"
         return None if dtensor.is_sharded(self.module) else odd_input(self.module)
 
     @functools.cached_property

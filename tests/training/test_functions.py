@@ -11,7 +11,7 @@ import gaudi_compile
 from gaudi_compile import GaudiCompileWarning, emulator
 from gaudi_compile.targets.hpu import self_check
 
-from helpers import assert_close, by_default_on, randn, sample, watching
+from helpers import assert_close, randn, sample, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gets no Gaudi kernel")
 
@@ -29,6 +29,20 @@ def under_no_grad(x, w):
         scale = (x @ w).abs().mean(1, keepdim=True)
         scale += 1
     return x * scale + w[0], scale
+
+
+def idle_cast(x, w):
+    with torch.no_grad():
+        same = x.float()
+        doubled = same * 2
+    return (same * x + doubled) @ w
+
+
+def complex_under_no_grad(x, w):
+    z = torch.complex(x, x @ w)
+    with torch.no_grad():
+        size = z.abs()
+    return (z / size).real
 
 
 def classes(x):
@@ -56,6 +70,9 @@ FUNCTIONS = {
     "detach": lambda x, w: (x * (x @ w).detach() + (x.round() - x).detach(), x.detach() * 2),
     "data": lambda x, w: x * (x @ w).data,
     "no_grad": under_no_grad,
+    "a cast that does nothing": idle_cast,
+    "complex numbers": complex_under_no_grad,
+    "a norm with no epsilon": lambda x, w: F.layer_norm(x, (8,), w[0], None, 0.0),
     "a result that is an input": lambda x, w: (x, x[:, 1], w.sum(), x + w[0], x + w[0]),
     "a checkpoint": lambda x, w: checkpoint(lambda y: (y @ w).tanh() @ w, x, use_reentrant=False),
 }  # fmt: skip
@@ -268,19 +285,34 @@ def unseen_write(x, w):
     return y * x
 
 
+def hooked(x, w):
+    y = x @ w
+    y.register_hook(lambda gradient: gradient * -3)
+    return y * 5
+
+
+def inferred(x, w):
+    with torch.inference_mode():
+        shift = x * 2
+    return shift + x @ w
+
+
 COUNTS = torch.zeros(8)
 ODD = {
     "higher-order op": lambda x, w: Reversed.apply(x @ w) * x,
     "a backward pass of its own": lambda x, w: opaque(x @ w) * x,
     "autograd does not see it": unseen_write,
     "writes to an input": lambda x, w: (COUNTS.add_(1), (x @ w).sin())[1],
+    "scale_grad_by_freq": lambda x, w: x * F.embedding(x.argmax(-1), w, scale_grad_by_freq=True),
+    "a tensor hook": hooked,
+    "inference_mode": inferred,
+    "bernoulli": lambda x, w: x @ w * x.new_empty(len(x), 1, 1).bernoulli_(0.5),
     "no padding rule": lambda x, w: (x @ w).kthvalue(2, 1).values * w[0],
     "no backward that we know": lambda x, w: F.dropout1d(x @ w, 0.5) * w[0],
 }
 
 
-@by_default_on("cpu")
-@pytest.mark.parametrize("reason", ODD)
+@pytest.mark.parametrize("reason", sample(ODD, cpu=ODD, emulator=["a tensor hook"]))
 def test_what_we_cannot_differentiate_is_left_to_autograd(reason, device):
     if device != "cpu" and reason == "writes to an input":
         pytest.skip("the tensor is on the host")
@@ -336,3 +368,12 @@ def test_a_backward_kernel_that_is_wrong_is_given_up_with_its_forward_kernel(mon
             lambda *qkv: F.scaled_dot_product_attention(*qkv), *heads(2, 2, 2, device="hpu")
         )
     assert graph["kernels"] == {}
+
+
+def test_equal_dropouts_have_masks_of_their_own(device):
+    def function(x):
+        plain = F.dropout(x, 0.5), F.dropout(x, 0.5)
+        return plain, [F.scaled_dot_product_attention(x, x, x, dropout_p=0.5) for _ in range(2)]
+
+    for first, second in gaudi_compile.compile(function, strict=True)(*heads(2, device=device)):
+        assert not torch.equal(first, second)

@@ -18,7 +18,7 @@ from gaudi_compile.ir import facts, outputs, shape
 from gaudi_compile.ir.graphs import inputs
 from gaudi_compile.ir.nodes import is_pointwise, overload_of
 from gaudi_compile.ops import Gradient, gaudi
-from gaudi_compile.passes.pad.context import RULES, PadContext, no_rule, rule
+from gaudi_compile.passes.pad.context import RULES, PadContext, along, no_rule, rule
 
 
 @rule("dropout rope_backward", gaudi)
@@ -65,12 +65,13 @@ def any_gradient(
     assert alone
     (op,), given = outputs(alone), inputs(alone)
     is_entrywise = is_pointwise(op) and all(shape(given[at]) == shape(op) for at in call.wanted)
-    # Most plain ops have a derivative at 1. To our own, a token of zeros is no token.
-    harmless = 0 if overload_of(op).namespace == "gaudi" else 1
+    is_ours = overload_of(op).namespace == "gaudi"  # to which a token of zeros is no token
 
-    def cleared(x: fx.Node, value: int) -> Tensor:
+    def cleared(x: fx.Node, is_zeroed: bool) -> Tensor:
         is_float = c[x].is_floating_point() or c[x].is_complex()
-        return c.filled(x, value) if is_float and not is_entrywise else c[x]
+        if is_entrywise or not is_float:
+            return c[x]
+        return c.filled(x, 0 if is_zeroed else _harmless(c[x]))
 
     def padded_op(true_sizes: Tensor, *tensors: Tensor) -> object:
         inner = copy.copy(c)
@@ -78,9 +79,18 @@ def any_gradient(
         inner.start(dict(zip(given, tensors, strict=True)), true_sizes)
         return apply_rule(inner, op)
 
-    tensors = [c.true_sizes, *(cleared(x, harmless) for x in call.inputs)]
-    cotangents = [cleared(x, 0) if x else None for x in call.cotangents]
+    tensors = [c.true_sizes, *(cleared(x, is_ours) for x in call.inputs)]
+    cotangents = [cleared(x, True) if x else None for x in call.cotangents]
     try:
         return pull_back(padded_op, tensors, [at + 1 for at in call.wanted], cotangents)
     except RuntimeError as error:  # as autograd refuses an op that has no formula
         raise no_rule(op, f"in a backward pass ({str(error).splitlines()[0]})") from error
+
+
+def _harmless(like: Tensor) -> Tensor:
+    """Between 0 and 1, where plain ops have derivatives, and with a variance for a norm to find."""
+    axis = max((at for at, size in enumerate(like.shape) if size > 1), default=None)
+    if axis is None:
+        return like.new_full((), 0.5)
+    is_odd = torch.arange(like.shape[axis], dtype=torch.int32, device=like.device) & 1
+    return along((is_odd * 0.5 + 0.25).to(like.dtype), axis, like.ndim)

@@ -33,6 +33,8 @@ def seed_dropouts(graph: fx.Graph) -> None:
         else:
             seeded = Dropout(operand(node), seed, float(arguments(node)["p"]))
             node.replace_all_uses_with(seeded.emit(Builder(node), spec(node)))
+    for node in nodes:  # only now, since the seeds may be placed before one of them
+        if not node.users:
             graph.erase_node(node)
     prune(graph)
 

@@ -100,8 +100,9 @@ def _any_op(s: Step) -> Pairs:
     sources, alone = s.node.all_input_nodes, fx.Graph()
     if not all(isinstance(facts.result_specs(x), Spec) for x in sources):
         raise Unsupported(f"{op_name(s.node)} has no backward that we know", blamed(s.node))
-    if is_op(s.node, aten.embedding) and arguments(s.node)["sparse"]:
-        raise Unsupported("an embedding has a sparse gradient", blamed(s.node))
+    for setting in ("sparse", "sparse_grad", "scale_grad_by_freq"):  # the last would count padding
+        if arguments(s.node).get(setting):
+            raise Unsupported(f"{op_name(s.node)} has {setting}=True", blamed(s.node))
     if reason := _why_plain(s.node, s.tracked):
         s.findings.without_kernel.append(refusal(f"{op_name(s.node)}_backward", s.node, reason))
     copies = {source: alone.placeholder("x") for source in sources}

@@ -23,6 +23,7 @@ from gaudi_compile.ops import (
     RmsNormForward,
     RopeBackward,
 )
+from gaudi_compile.passes.lower import note_draw
 from gaudi_compile.targets.hpu import attention, channels, chip, hidden_keys, moe, small_ops
 from gaudi_compile.targets.hpu.sdpa import MASK_PLANE_BYTES, Sdpa
 
@@ -72,6 +73,8 @@ def attention_forward(softmax_mode: str, call: AttentionForward[Tensor]) -> list
     sdpa, rows = given.sdpa, call.q.shape[:3]
     settings = (call.dropout, sdpa.scale, sdpa.causal, True, given.mode, None, "left")
     result, *statistics, seed = torch.ops.hpu.sdpa_recomp_fwd(*sdpa.operands(), *settings)
+    if call.dropout:
+        note_draw()
     result = _only_where(given.sees_a_key, result.reshape(*rows, -1))
     return [result, *(x.reshape(*rows, 1).float() for x in statistics), seed]
 
