@@ -138,7 +138,9 @@ def _make_casts_explicit(node: fx.Node) -> None:
         for source in node.all_input_nodes
         if source.meta["val"] is tensor
     }
-    for casts in ({}, cast) if cast else ({},):
+    # The op itself may widen an argument that autocast has left alone, as attention does.
+    narrowing = {x: to for x, to in cast.items() if to.itemsize < x.meta["val"].dtype.itemsize}
+    for casts in ({}, cast, narrowing) if cast else ({},):
         if _without_autocast(node, casts) == seen.ops:
             for source, dtype in casts.items():
                 with node.graph.inserting_before(node):

@@ -117,7 +117,7 @@ def test_checkpointing_with_lora_saves_only_what_passes_between_layers(reentrant
     assert least < saved_bytes(model) / 2
 
 
-@pytest.mark.parametrize("how", sample(["bf16", "autocast"], cpu=["autocast"], emulator=["bf16"]))
+@pytest.mark.parametrize("how", sample(["bf16", "autocast"], cpu=["bf16"], emulator=["autocast"]))
 def test_in_bf16_gradients_are_as_near_to_fp32_as_stock(how, device):
     model, inputs = one_layer(device).train(), labelled([9, 21, 5], device)
     exact = {name: x.clone() for name, x in step(model, inputs).items()}
