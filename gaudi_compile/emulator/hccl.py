@@ -37,6 +37,7 @@ def _group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
+@torch.compiler.disable  # on a card this is C++, which Dynamo does not trace
 def _collective(op: Any, *args: Any, **kwargs: Any) -> Any:
     return graphs.run_collective(lambda: _on_host(op, *args, **kwargs))
 

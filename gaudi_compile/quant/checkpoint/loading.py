@@ -132,7 +132,8 @@ class Request:
             _check_ranks(self._config, self.settings, kwargs["distributed_config"])
         is_placed = kwargs.get("distributed_config") or kwargs.get("device_map") is not None
         may_be_on_a_card = is_placed or torch.get_default_device().type != "cpu"
-        if may_be_on_a_card and not kwargs.get("kernel_config"):
+        # One that is moved there later asks that package again at each `train()`.
+        if (may_be_on_a_card or hasattr(torch, "hpu")) and not kwargs.get("kernel_config"):
             self._options.setdefault("use_kernels", False)  # that package raises on an hpu model
         is_theirs = kwargs.get("quantization_config") is not None
         self.scheme = None if is_theirs else stored_scheme(self.source, self.settings)
