@@ -15,7 +15,7 @@ from gaudi_compile.errors import ConfigError
 from gaudi_compile.integrations.media import inputs, made_up
 from gaudi_compile.integrations.media.inputs import Media
 
-_USUAL = {"image": Media(images=[(448, 448)]), "audio": Media(audio=[5.0])}
+_USUAL = {"image": Media(images=[(448, 448)]), "audio": Media(audio=[1.0])}
 PROMPT = "Describe this."
 
 
