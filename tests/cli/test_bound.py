@@ -89,7 +89,7 @@ def bound_of(cli, folder, batch, new_tokens, *flags):
 
 @opt_in
 def test_a_slab_that_is_outgrown_counts_beside_the_new_one(cli, config):
-    memory = bound_of(cli, config, 64, 1000, "--bucket_size", 128)["memory"]
+    memory = bound_of(cli, config, 64, 1000, "--buckets", "16,896,1024")["memory"]
     assert memory["activation_bytes"] == memory["kv_bytes"] * 7 // 8
 
 

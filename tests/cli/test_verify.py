@@ -19,8 +19,8 @@ def test_a_model_matches(cli, llama):
 def test_a_planted_wrong_rewrite_is_traced_to_its_pass_and_module(cli, monkeypatch):
     fuse = pipeline.fuse
 
-    def fuse_wrongly(graph, report):
-        fuse(graph, report)
+    def fuse_wrongly(graph, *rest):
+        fuse(graph, *rest)
         for node in graph.nodes:
             if is_op(node, gaudi.attention) and origin(node).module == "layers.1":
                 node.update_arg(4, 0.01)  # the scale

@@ -39,8 +39,8 @@ def check_family(family, device, **settings):
         rope=ROTATIONS.get(family, 4),
     )
     assert len(report["graphs"]) <= 3
-    # On a card these experts get either no kernel or a transposed copy, and the report says which.
-    assert len(report["warnings"]) == (family == "gpt_oss" and device == "hpu")
+    # A card has no kernel for a soft cap. GPT-OSS's experts get either none or a transposed copy.
+    assert len(report["warnings"]) == (family in ("gemma2", "gpt_oss") and device == "hpu")
 
 
 @pytest.fixture(autouse=True)
