@@ -166,10 +166,24 @@ def _scatter_size(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | Non
 
 
 @rule("index")
-def _index_on_the_device(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | None:
+def _index(b: Builder, node: fx.Node, a: dict[str, Any]) -> fx.Node | None:
     """torch lets an index be on the host."""
     device, indices = spec(node).device, a["indices"]
     if all(index is None or spec(index).device == device for index in indices):
-        return None
+        return _cast_what_is_taken(b, node, a["self"], indices)
     moved = [x and converted(b, x, replace(spec(x), device=device)) for x in indices]
     return b.call(aten.index.Tensor, a["self"], moved, like=spec(node))
+
+
+def _cast_what_is_taken(
+    b: Builder, node: fx.Node, x: fx.Node, indices: list[fx.Node | None]
+) -> fx.Node | None:
+    """A window takes a fixed number of columns of a mask that grows without end."""
+    if not is_op(x, aten._to_copy) or spec(x).dtype != torch.bool or len(x.users) > 1:
+        return None
+    source = operand(x)
+    growing_here, growing_there = (sum(map(is_symbolic, shape(each))) for each in (node, x))
+    if spec(source).device != spec(x).device or growing_here >= growing_there:
+        return None
+    taken = b.call(aten.index.Tensor, source, indices, like=spec(source).like(shape(node)))
+    return b.cast(taken, torch.bool)
