@@ -32,6 +32,7 @@ from gaudi_compile.targets.plain import PLAIN_LOWERINGS
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _MANY_ROWS = 48  # from here ATen is faster in bf16, on a processor with bf16 instructions
+_NARROW = 32
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu")
 # The normal distribution is 1/2 + z P(z^2) / Q(z^2), within 2e-7. The highest power comes first.
 _CDF_LIMIT = 5.5
@@ -49,6 +50,11 @@ def _streams(weight: Tensor) -> bool:
     return 1 in weight.stride()[-2:]
 
 
+def _is_narrow(x: Tensor, width: int) -> bool:
+    """The kernel works on 64 columns at once, so an adapter's few are better taken for rows."""
+    return width <= _NARROW and x.numel() > 4 * _NARROW * x.shape[-1]
+
+
 def _projections(call: Projections[Tensor]) -> Sequence[Tensor] | None:
     x, weights = call.x, call.weights
     for weight, bias in zip(weights, call.biases, strict=True):
@@ -56,17 +62,19 @@ def _projections(call: Projections[Tensor]) -> Sequence[Tensor] | None:
             return None
         if bias is not None and bias.shape != weight.shape[:1]:
             return None
+    widths = [len(weight) for weight in weights]
+    if _is_narrow(x, sum(widths)) and all(bias is None for bias in call.biases):
+        rows = x.reshape(-1, x.shape[-1])
+        rows = rows if _streams(rows) else rows.contiguous()
+        turned = torch.ops.gaudi_cpu.linear(torch.cat([*weights]), [rows], [None], [None])
+        return turned.T.contiguous().view(*x.shape[:-1], -1).split(widths, -1)
     if x.dtype == torch.bfloat16 and x.numel() >= _MANY_ROWS * x.shape[-1] and multiplies_bf16():
         return None
     joined = torch.ops.gaudi_cpu.linear(x, weights, call.biases, [None] * len(weights), None, 0.0)
-    return joined.split([weight.shape[0] for weight in weights], -1)
+    return joined.split(widths, -1)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    is_turned = x.ndim == weight.ndim == 2 and x.stride(0) == 1 and len(x) > 4 * len(weight)
-    if is_turned and bias is None:  # the kernel would copy it, as for an adapter's gradient
-        turned = _linear(weight, x)
-        return None if turned is None else turned.T.contiguous()
     results = _projections(Projections(x, [weight], [bias]))
     return None if results is None else results[0]
 
