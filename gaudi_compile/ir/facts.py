@@ -17,6 +17,12 @@ Value = TypeVar("Value")
 Specs = Spec | tuple["Specs", ...] | None  # None: a result that is no tensor
 
 
+def dotted(path: str) -> str:
+    """``a._modules['b']`` is ``a.b``. Dynamo spells it with ``__dict__`` under an adapter."""
+    step = r"(?:\._modules|(?:^|\.)__dict__\['_modules'\])\['([^']*)'\]"
+    return re.sub(step, r".\1", path).lstrip(".")
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where in the user's model a node came from."""

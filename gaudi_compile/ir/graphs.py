@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import fx
@@ -114,6 +115,14 @@ def merge_repeats(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
                 graph.erase_node(node)
                 merged[node] = first
     return merged
+
+
+def take_lists_apart(graph: fx.Graph) -> None:
+    """Take each item of an op's results right after it, since only tensors pass between layers."""
+    for item in graph.find_nodes(op="call_function", target=operator.getitem):
+        (source,) = item.all_input_nodes
+        source.append(item)
+        facts.origin.set(item, facts.origin(source))
 
 
 def boundary(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:

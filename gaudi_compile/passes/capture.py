@@ -248,7 +248,7 @@ def origin_of(node: fx.Node) -> Origin:
 def _parse_origin(path: str, kind: str, stack_trace: str) -> Origin:
     """``L['args'][0].model.layers.0`` is ``model.layers.0``, as ``named_modules`` has it."""
     path = re.sub(r"^[LG]\['\w+'\](\[\d+\])?", "", path)
-    path = re.sub(r"\._modules\['([^']*)'\]", r".\1", path)
+    path = "." + facts.dotted(path)
     path = re.sub(r"\.slice\([^)]*\)|\._orig_mod\b|\.forward\.__self__", "", path)
     frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames

@@ -21,6 +21,7 @@ import torch
 from gaudi_compile.compat.tracing import rare_collections
 from gaudi_compile.distributed.rank import Rank, current_rank
 from gaudi_compile.errors import ConfigError
+from gaudi_compile.ir.facts import dotted
 from gaudi_compile.quant import jsonfile, old_names
 from gaudi_compile.quant.config import QuantConfig
 from gaudi_compile.quant.fingerprints import Fingerprint
@@ -260,7 +261,7 @@ def read_measurements(path: str | os.PathLike[str]) -> Measurements:
             node = _node(entry)
         except ConfigError as error:
             raise ConfigError(f"{path}: module {show(name)}: {error}") from None
-        if nodes.setdefault(plain_name(name.strip()), node) != node:
+        if nodes.setdefault(plain_name(dotted(name.strip())), node) != node:
             raise ConfigError(f"{path}: module {show(name)} is given twice, with different values")
     weights = _fingerprints(document.get(WEIGHTS_KEY.lower()), path)
     is_relative = VERSION_KEY.lower() in document and not weights
@@ -284,7 +285,7 @@ def _blocks_of_experts(nodes: Mapping[str, Node]) -> dict[str, Node]:
 def _fingerprints(table: Any, path: Path) -> dict[str, list[Fingerprint]]:
     try:
         return {
-            name: [
+            dotted(name): [
                 Fingerprint(tuple(map(int, each["shape"])), tuple(map(float, each["values"])))
                 for each in entries
             ]

@@ -52,6 +52,13 @@ def test_reads_inc_style_files():
         found.amax("model.layers.0.mlp.up_proj", "outputs", 3)
 
 
+def test_a_version_1_file_may_name_an_adapters_modules_as_dynamo_does():
+    found = read_measurements(DATA / "adapter_hooks_maxabs.json")
+    name = "base_model.model.model.layers.0.self_attn.q_proj.base_layer"
+    assert found.amax(name) == pytest.approx(4.0304503)
+    assert list(found.nodes) == list(found.weights) == [name]
+
+
 def test_observations_become_a_version_1_file(config):
     with torch.inference_mode():
         observe(config, "_orig_mod.up", "inputs", 0, torch.tensor(1.0))

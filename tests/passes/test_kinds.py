@@ -3,14 +3,18 @@
 import pytest
 import torch
 from torch import nn
+from trainees import check_step, labelled
 
 from gaudi_compile.compat import tracing
 
 import zoo
-from helpers import assert_close, batch, check_generation, compiled, randn
+from helpers import assert_close, batch, check_generation, compiled, randn, sample
 
 
-def test_more_layers_need_no_more_traces(device, monkeypatch):
+@pytest.mark.parametrize(
+    "job", sample(["generate", "train"], cpu=["generate", "train"], emulator=["generate"])
+)
+def test_more_layers_need_no_more_traces(job, device, monkeypatch):
     sizes, make_fx = [], tracing.make_fx
 
     def counted(*args, **kwargs):
@@ -25,7 +29,10 @@ def test_more_layers_need_no_more_traces(device, monkeypatch):
         torch.compiler.reset()
         sizes.clear()
         model = zoo.tiny("llama", num_hidden_layers=layers).to(device)
-        check_generation(model, batch([7, 4], device), 2)
+        if job == "train":
+            check_step(model.train(), labelled([7, 4], device), use_cache=False)
+        else:
+            check_generation(model, batch([7, 4], device), 2)
         return sum(sizes)
 
     monkeypatch.setattr(tracing, "make_fx", counted)

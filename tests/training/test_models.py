@@ -140,6 +140,22 @@ def test_with_generated_code(family, device):
     check_step(model_of(family, device), labelled([9, 70, 5], device), use_cache=False)
 
 
+@pytest.mark.codegen
+@pytest.mark.parametrize("dtype", sample([torch.float32, torch.bfloat16], cpu=[torch.float32]))
+def test_adapters_with_generated_code(dtype):
+    model, inputs = with_lora(one_layer().train().to(dtype)), labelled([9, 70, 5], "cpu")
+    check_step(model, inputs, *[2**-6] * (dtype == torch.bfloat16), use_cache=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*gets no Gaudi kernel")
+@pytest.mark.emulator
+def test_an_adapters_modules_have_the_names_that_torch_gives():
+    model = with_lora(one_layer("hpu", "gemma2", layer_types=["full_attention"]).train())
+    (graph,) = check_step(model, labelled([9, 5], "hpu"))["graphs"]
+    named = {refusal["module"] for refusal in graph["without_kernel"]}
+    assert named == {"base_model.model.model.layers.0.self_attn"}
+
+
 @by_default_on("cpu")
 def test_a_plain_loop_with_accumulation_and_evaluation(device):
     def run(model):

@@ -13,7 +13,14 @@ from torch import fx
 
 from gaudi_compile.errors import Unsupported
 from gaudi_compile.ir import Builder, aten, facts, origin, prune, spec
-from gaudi_compile.ir.graphs import copy_of, inputs, outputs_by_role, returned, set_outputs
+from gaudi_compile.ir.graphs import (
+    copy_of,
+    inputs,
+    outputs_by_role,
+    returned,
+    set_outputs,
+    take_lists_apart,
+)
 from gaudi_compile.ir.nodes import blamed, integer, is_random, op_name, operand, specs
 from gaudi_compile.ir.roles import Cotangent, GradientOf, Role
 from gaudi_compile.passes.training import formulas
@@ -54,6 +61,7 @@ def differentiate(forward: fx.Graph, trained: Collection[int], findings: GraphRe
     set_outputs(graph, outputs_by_role(graph) | made)
     drop_stops(graph)
     prune(graph)
+    take_lists_apart(graph)
     return graph
 
 

@@ -21,6 +21,7 @@ from gaudi_compile.ir.graphs import (
     outputs_by_role,
     returned,
     set_outputs,
+    take_lists_apart,
 )
 from gaudi_compile.ir.nodes import is_pointwise, is_random, is_view, op_name
 from gaudi_compile.ir.roles import Cotangent, GradientOf, Role, Saved
@@ -125,6 +126,7 @@ class _Reader:
         for node in reversed([*self.saved.values(), *map(self._copies.get, self._cotangents)]):
             if node and node is not (first := next(iter(self._graph.nodes))):
                 first.prepend(node)
+        take_lists_apart(self._graph)
         return self._graph
 
 
