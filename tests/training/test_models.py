@@ -56,11 +56,12 @@ def test_batches_in_one_bucket_share_two_programs(family, device, poison):
         assert (heavy_ops(counts), counts.recipes_compiled) == ([], 0)
         assert set(counts.left_recipe) <= {"full"}  # of the poison
         fused = graph["rewrites"]
-        has_kernel = family not in ("gemma2", "gpt_oss")
-        assert counts.fused["sdpa_recomp_bwd"] == has_kernel * fused.get("attention", 0)
+        attention = 0 if family in ("gemma2", "gpt_oss") else fused.get("attention", 0)
+        experts = 0 if family in ("gpt_oss", "nemotron_h") else fused.get("moe", 0)
+        assert counts.fused["sdpa_recomp_bwd"] == attention
         assert counts.fused["rms_norm_backward"] == fused.get("rms_norm", 0)
         assert counts.fused["rotary_pos_embedding_backward"] == fused.get("rope", 0)
-        assert counts.fused["mixture_of_experts_recomp_bwd"] == has_kernel * fused.get("moe", 0)
+        assert counts.fused["mixture_of_experts_recomp_bwd"] == experts
 
 
 @pytest.mark.emulator
@@ -71,6 +72,7 @@ def test_batches_in_one_bucket_share_two_programs(family, device, poison):
         pytest.param(
             "gpt_oss", {"attention_backward": "sinks", "moe_backward": "biases"}, marks=opt_in
         ),
+        pytest.param("nemotron_h", {"moe_backward": "relu2"}, marks=opt_in),
     ],
 )
 def test_what_the_card_has_no_backward_for_is_reported(family, plain):
