@@ -85,7 +85,8 @@ def test_lora_on_smollm2_follows_the_stock_loss_curve(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = Path(calibration.__file__).with_suffix(".txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
-    parts = [ids[at * 13 : at * 13 + 20 + at * 7 % 40] for at in range(60)]
+    # Five passes over a few rows, so that the loss falls and a wrong gradient would show.
+    parts = [ids[at * 60 : at * 60 + 20 + at * 7 % 40] for at in range(12)]
     rows = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in parts]
 
     def run(backend):
