@@ -131,6 +131,16 @@ def test_a_graph_that_is_compiled_for_each_size_is_not_called_bucketed(function,
 
 
 @torch.no_grad()
+def test_a_size_that_an_int_of_1_fixes_is_not_said_to_be_traced_for_each_size():
+    ours = gaudi_compile.compile(lambda x, length: x.reshape(2, length, 4).sin(), strict=True)
+    with gaudi_compile.record() as report:
+        for length in (6, 1, 7, 8, 9):
+            x = randn(2 * length, 4)
+            torch.testing.assert_close(ours(x, length), x.reshape(2, length, 4).sin())
+    assert [graph["refusals"] for graph in report.to_dict()["graphs"]] == [[], [], []]
+
+
+@torch.no_grad()
 def test_a_static_cache_of_another_size_is_not_called_bucketed_and_is_no_error():
     model = compiled(one_layer(), strict=True)
     with gaudi_compile.record() as report, pytest.warns(match="each size of its preallocated"):

@@ -84,11 +84,16 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
     ]
 
 
-def modules_of_frame() -> list[torch.nn.Module]:
-    """The modules among the arguments of the function that Dynamo is tracing, such as ``self``."""
+def arguments_of_frame() -> Mapping[str, object]:
+    """The arguments of the function that Dynamo is tracing, by name."""
     from torch._dynamo.symbolic_convert import tls
 
-    return modules_among(getattr(getattr(tls, "current_tx", None), "f_locals", {}))
+    return getattr(getattr(tls, "current_tx", None), "f_locals", {})
+
+
+def modules_of_frame() -> list[torch.nn.Module]:
+    """The modules among those arguments, such as ``self``."""
+    return modules_among(arguments_of_frame())
 
 
 def modules_among(variables: Mapping[str, object]) -> list[torch.nn.Module]:

@@ -47,7 +47,11 @@ class Inputs:
                 )
                 names.append(name)
                 shapes.append(sizes)
-        return cls(names, shapes, tuple(kinds))
+        # Dynamo keeps an int of 0 or 1 apart, as it does a size. That may fix a size that is a
+        # multiple of it, though no further value would be traced again.
+        numbers = tracing.arguments_of_frame().items()
+        apart = tuple((name, x) for name, x in numbers if type(x) is int and x in (0, 1))
+        return cls(names, shapes, (tuple(kinds), apart))
 
 
 def earlier_sizes(
