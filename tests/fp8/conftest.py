@@ -11,6 +11,7 @@ from gaudi_compile.quant import observers
 def _alone_with_no_measurements(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     monkeypatch.delenv("WORLD_SIZE", raising=False)
+    observers.discard_measurements()  # of tests in other folders
     yield
     observers.discard_measurements()
 
