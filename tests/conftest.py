@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from gaudi_compile.caches import CACHES
+from gaudi_compile.quant import observers
 
 import instruments
 
@@ -66,7 +67,7 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler(request, monkeypatch):
-    """Each test starts with no graphs, and generates CPU code only if it is marked ``codegen``."""
+    """Each test starts with no graphs and no measurements. Only ``codegen`` tests generate code."""
     monkeypatch.setitem(CACHES.cleared, "self-checks", lambda: None)  # they are slow to repeat
     torch.compiler.reset()
     CACHES.clear()  # torch resets only the backends that have compiled something
@@ -74,6 +75,8 @@ def fresh_compiler(request, monkeypatch):
     if "codegen" not in request.keywords:
         instruments.plain_cpu(monkeypatch.setattr)
     torch.manual_seed(0)
+    yield
+    observers.discard_measurements()
 
 
 @pytest.fixture

@@ -4,16 +4,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from gaudi_compile.quant import observers
-
 
 @pytest.fixture(autouse=True)
-def _alone_with_no_measurements(monkeypatch):
+def _alone(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     monkeypatch.delenv("WORLD_SIZE", raising=False)
-    observers.discard_measurements()  # of tests in other folders
-    yield
-    observers.discard_measurements()
 
 
 def _published_tensors(model):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import gaudi_compile
 from gaudi_compile import ConfigError, GaudiCompileWarning
-from gaudi_compile.quant import observers, weights
+from gaudi_compile.quant import weights
 from gaudi_compile.quant.config import load_config
 from gaudi_compile.quant.measurements import read_measurements
 from gaudi_compile.quant.tensor import Fp8Tensor
@@ -26,12 +26,6 @@ from helpers import (
 )
 
 UNIT = {"scale_method": "unit_scale"}
-
-
-@pytest.fixture(autouse=True)
-def _no_measurements():
-    yield
-    observers.discard_measurements()
 
 
 def in_fp8(model):
