@@ -105,7 +105,7 @@ def _audited(work: Callable[[], Made]) -> tuple[Made | None, str]:
         return None, str(reason)
     except pickle.PicklingError as error:
         return None, f"it holds something that cannot be pickled: {error}"
-    except (AttributeError, ImportError, TypeError) as error:
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
         return None, _lacking(error)
 
 

@@ -93,6 +93,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.filterwarnings("ignore")
 def test_what_has_appeared_is_seen(way, tmp_path):
+    if way == "an AttributeError on a tensor" and torch.__version__ < "2.12":
+        pytest.skip("Dynamo raises on it, whatever the backend")
     make, read, put = WAYS[way]
     given = make()
     for wanted in (1.0, 3.0):

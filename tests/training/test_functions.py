@@ -316,7 +316,9 @@ ODD = {
 def test_what_we_cannot_differentiate_is_left_to_autograd(reason, device):
     if device != "cpu" and reason == "writes to an input":
         pytest.skip("the tensor is on the host")
-    ours = gaudi_compile.compile(ODD[reason])
+    ours, said = gaudi_compile.compile(ODD[reason]), reason
+    if reason == "a tensor hook" and torch.__version__ < "2.12":  # whose Dynamo makes it a Function
+        said = "autograd_function_apply"
     for length in (11, 13):
         x, w = trained(3, length, 8, device=device), weight(8, 8, device=device)
         with (
@@ -324,7 +326,7 @@ def test_what_we_cannot_differentiate_is_left_to_autograd(reason, device):
             pytest.warns(GaudiCompileWarning) if length == 11 else torch.enable_grad(),
         ):
             found = (torch.manual_seed(1), gradients(ours, x, w))[1]
-        assert length != 11 or reason in str(report.to_dict()["graphs"][0]["refusals"])
+        assert length != 11 or said in str(report.to_dict()["graphs"][0]["refusals"])
         assert_close(found, (torch.manual_seed(1), gradients(ODD[reason], x, w))[1])
 
 

@@ -14,6 +14,7 @@ from helpers import (
     batch,
     by_default_on,
     compiled,
+    has_transformers,
     heavy_ops,
     one_layer,
     opt_in,
@@ -27,7 +28,10 @@ OTHERS = [name for name in (*zoo.FAMILIES, *hybrids.TYPES) if name not in FAMILI
 
 def model_of(family, device):
     """In training mode, without dropout."""
-    model = (hybrids if family in hybrids.TYPES else zoo).tiny(family).train()
+    if family in hybrids.TYPES and not has_transformers("5.27"):
+        pytest.skip("before 5.27, these models branch on their masks")
+    settings = {"attn": "eager"} if family == "gemma2" else {}  # 5.9's default drops the soft cap
+    model = (hybrids if family in hybrids.TYPES else zoo).tiny(family, **settings).train()
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or name == "p"):
@@ -152,7 +156,9 @@ def test_adapters_with_generated_code(dtype):
 @pytest.mark.filterwarnings("ignore:.*gets no Gaudi kernel")
 @pytest.mark.emulator
 def test_an_adapters_modules_have_the_names_that_torch_gives():
-    model = with_lora(one_layer("hpu", "gemma2", layer_types=["full_attention"]).train())
+    model = with_lora(
+        one_layer("hpu", "gemma2", attn="eager", layer_types=["full_attention"]).train()
+    )
     (graph,) = check_step(model, labelled([9, 5], "hpu"))["graphs"]
     named = {refusal["module"] for refusal in graph["without_kernel"]}
     assert named == {"base_model.model.model.layers.0.self_attn"}

@@ -51,6 +51,23 @@ class Guard:
         create = functools.partial(create, **self.keywords) if self.keywords else create
         return torch._guards.Guard(self.source, create)
 
+    @property
+    def subject(self) -> Any:
+        """The source of the object that it looks at."""
+        return self.source.base if self._is_on_its_attribute else self.source
+
+    @property
+    def attribute(self) -> str:
+        """The name that it asks its subject for."""
+        if not self._is_on_its_attribute:
+            return str(self.keywords["attr"])
+        return str(getattr(self.source, "member", "__code__"))  # a CodeSource has no member
+
+    @property
+    def _is_on_its_attribute(self) -> bool:
+        """torch 2.11 puts HASATTR on the attribute, which may be absent, and not on its owner."""
+        return self.kind == "HASATTR" and "attr" not in self.keywords
+
 
 def _tensor(d: Describer, x: Any, guard: Guard) -> object:
     """Its sizes are stored with the guard, which tests them."""
@@ -90,8 +107,8 @@ _SEEN: dict[str, Callable[[Describer, Any, Guard], object]] = {
     "SEQUENCE_LENGTH": _length,
     # This guard tests nothing, so in one process a hook that is added would go unnoticed.
     "EMPTY_NN_MODULE_HOOKS_DICT": lambda _, x, __: len(x),
-    "HASATTR": lambda _, x, guard: hasattr(x, str(guard.keywords["attr"])),
-    "NOT_PRESENT_IN_GENERIC_DICT": lambda _, x, guard: guard.keywords["attr"] in vars(x),
+    "HASATTR": lambda _, x, guard: hasattr(x, guard.attribute),
+    "NOT_PRESENT_IN_GENERIC_DICT": lambda _, x, guard: guard.attribute in vars(x),
     "NOT_NONE_MATCH": lambda _, x, __: x is None,
     "DUPLICATE_INPUT": lambda *_: "",  # it compares two sources, and learns nothing when built
     "TENSOR_MATCH": _tensor,
@@ -137,7 +154,7 @@ def seen_by(
             yield ""
             continue
         try:
-            x = guard.source.get_value(scope, names, values)
+            x = guard.subject.get_value(scope, names, values)
             is_object = guard.kind == "TYPE_MATCH" and hasattr(x, "__dict__")
             same = numbers.setdefault(id(x), len(numbers)) if is_object else ""  # for `is`
             yield f"{_SEEN[guard.kind](d, x, guard)}{attributes(x)}{same}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import importlib
+import inspect
 import itertools
 import os
 import pkgutil
@@ -234,10 +235,13 @@ def rebuilt_guards(stored: StoredTrace, frame: types.FrameType, entries: Sequenc
         name_of_builtins_dict_key_in_fglobals=_BUILTINS,
     )
     code = _ShapeGuardsHelper(list(stored.shape_guards))
+    earlier: Any = list(entries)
+    if "cache_entry" in inspect.signature(guards.CheckFunctionManager).parameters:
+        earlier = next(iter(entries), None)  # torch 2.11 takes the first, which leads to the rest
     built = guards.CheckFunctionManager(
         frame.f_code,
         output_graph.OutputGraphCommon(state),
-        list(entries),  # type: ignore[arg-type]
+        earlier,
         shape_code_parts=guards.ShapeCodeParts(code, code, None, True, []),
     )
     found = built.guard_manager.check_verbose(frame.f_locals)
