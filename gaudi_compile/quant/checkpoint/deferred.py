@@ -7,6 +7,7 @@ and can then make one parameter at a time, on the host, whatever its format.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
@@ -85,6 +86,13 @@ def _rearranged(func: OpOverload, *args: object) -> Deferred | None:
 
     keys = tuple(key for source in sources for key in source.keys)
     return Deferred(make, keys, func(*blanks).shape, sources[0].dtype, sources[0].device)
+
+
+@Deferred.rule(aten.squeeze.default)
+def _squeezed(func: OpOverload, x: Deferred) -> Tensor:
+    """One axis at a time, for which every packed format has a rule."""
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return functools.reduce(Tensor.squeeze, reversed(ones), x.detach())
 
 
 @Deferred.rule(aten.split.Tensor, aten.split_with_sizes.default)
