@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -47,7 +47,8 @@ def inductor(
     function is called directly.
 
     ``tag`` joins the key of Inductor's disk cache. That key leaves out the schemas of custom ops,
-    although generated code spells out their default arguments.
+    although generated code spells out their default arguments. On torch 2.11 it also leaves out the
+    default dtype.
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -66,8 +67,9 @@ def inductor(
         config: Any = torch.compiler.config
         with (
             torch._functorch.config.patch(enable_autograd_cache=False),
-            config.patch(cache_key_tag=config.cache_key_tag + tag),
+            config.patch(cache_key_tag=f"{config.cache_key_tag}{tag} {torch.get_default_dtype()}"),
             inductor_cache.checked(),
+            _keeping_casts() if settings.get("emulate_precision_casts") else nullcontext(),
             building.in_the_background(),
         ):
             return compile_fx(graph, inputs, inner_compile=inner, config_patches=dict(settings))
@@ -76,6 +78,16 @@ def inductor(
     run = generated[0] if len(generated) == 1 else lambda inputs: wrapped(*inputs)
     source = sources[0] if len(generated) == 1 and len(sources) == 1 else None
     return Generated(building, run, source)
+
+
+def _keeping_casts() -> AbstractContextManager[None]:
+    """torch 2.11 drops a cast to 16 bits and back from its C++, even when told to emulate casts."""
+    from torch._inductor.codegen.cpp import CppKernel
+
+    if not hasattr(CppKernel, "cache_dtype_convert"):
+        warn_once("this version of torch lacks a hook: a cast to 16 bits and back may not round")
+        return nullcontext()
+    return replaced(CppKernel, "cache_dtype_convert", lambda *_: None)
 
 
 def from_source(source: str) -> Generated:

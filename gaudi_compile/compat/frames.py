@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from gaudi_compile.compat import uncompiled, untraceable
 from gaudi_compile.compat.identity import is_ours
@@ -20,6 +21,8 @@ from gaudi_compile.compat.tracing import rare_collections
 
 RECOMPILE_LIMIT = 256
 _PAST_SELECTIONS = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
+# By default its guards miss `weight.data = ...`, which is how `model.to` changes a dtype.
+_MISSES_NEW_DATA = TorchVersion(torch.__version__) < "2.13"
 
 BEFORE_TRACE: list[Callable[[], None]] = []
 
@@ -69,6 +72,8 @@ def install() -> None:
             limits["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True  # we rerun no Python
         if getattr(config, "side_effect_replay_policy", None) == "info":
             limits["side_effect_replay_policy"] = "silent"  # it formats a stack for each, for a log
+        if _MISSES_NEW_DATA:
+            limits["skip_tensor_guards_with_matching_dict_tags"] = False
         before, _state.ours = tracing_for_us(), True
         try:
             with config.patch(limits), convert_frame.compile_lock, rare_collections():

@@ -95,8 +95,10 @@ def run(function, shapes, device):
 @pytest.mark.parametrize("function", [decomposed, reductions, windows, moves, sizes_as_scalars])
 def test_one_program_serves_several_sizes(device, poison, function):
     compiled, report = run(function, [(3, 7), (5, 8)], device)
-    (graph,) = report["graphs"]
-    assert (graph["refusals"], graph["bucketed"], report["programs"]) == ([], True, 1)
+    # torch 2.11 traces a pooling once for odd sizes and once for even ones.
+    traces = 2 if function is windows and torch.__version__ < "2.12" else 1
+    found = [(graph["refusals"], graph["bucketed"]) for graph in report["graphs"]]
+    assert (found, report["programs"]) == ([([], True)] * traces, 1)
     if device == "hpu":
         x = randn(4, 6, 4, device=device)
         with torch.no_grad(), emulator.count() as counts:

@@ -68,7 +68,7 @@ class Layer(torch.nn.Module):
         self.function, self.weights = function, torch.nn.ParameterList(weights)
 
     def forward(self, x):
-        return self.function(x, *self.weights)
+        return self.function(x, *self.weights.parameters())
 
 
 def both_ways(x, *weights):
