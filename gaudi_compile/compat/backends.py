@@ -82,9 +82,13 @@ def inductor(
 
 def _keeping_casts() -> AbstractContextManager[None]:
     """torch 2.11 drops a cast to 16 bits and back from its C++, even when told to emulate casts."""
-    from torch._inductor.codegen.cpp import CppKernel
+    try:
+        from torch._inductor.codegen.cpp import CppKernel
 
-    if not hasattr(CppKernel, "cache_dtype_convert"):
+        is_there = hasattr(CppKernel, "cache_dtype_convert")
+    except ImportError:
+        is_there = False
+    if not is_there:
         warn_once("this version of torch lacks a hook: a cast to 16 bits and back may not round")
         return nullcontext()
     return replaced(CppKernel, "cache_dtype_convert", lambda *_: None)

@@ -18,11 +18,13 @@ from torch.torch_version import TorchVersion
 from gaudi_compile.compat import uncompiled, untraceable
 from gaudi_compile.compat.identity import is_ours
 from gaudi_compile.compat.tracing import rare_collections
+from gaudi_compile.report.events import warn_once
 
 RECOMPILE_LIMIT = 256
 _PAST_SELECTIONS = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
 # By default its guards miss `weight.data = ...`, which is how `model.to` changes a dtype.
 _MISSES_NEW_DATA = TorchVersion(torch.__version__) < "2.13"
+_SKIPS_TENSOR_GUARDS = "skip_tensor_guards_with_matching_dict_tags"
 
 BEFORE_TRACE: list[Callable[[], None]] = []
 
@@ -72,8 +74,10 @@ def install() -> None:
             limits["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True  # we rerun no Python
         if getattr(config, "side_effect_replay_policy", None) == "info":
             limits["side_effect_replay_policy"] = "silent"  # it formats a stack for each, for a log
-        if _MISSES_NEW_DATA:
-            limits["skip_tensor_guards_with_matching_dict_tags"] = False
+        if _MISSES_NEW_DATA and hasattr(config, _SKIPS_TENSOR_GUARDS):
+            limits[_SKIPS_TENSOR_GUARDS] = False
+        elif _MISSES_NEW_DATA:
+            warn_once("this version of torch lacks a hook: a graph may miss `weight.data = ...`")
         before, _state.ours = tracing_for_us(), True
         try:
             with config.patch(limits), convert_frame.compile_lock, rare_collections():

@@ -7,6 +7,7 @@ import torch
 
 import gaudi_compile
 from gaudi_compile import hooks
+from gaudi_compile.compat import backends, frames
 
 from helpers import assert_all_fused, assert_same_generation, batch, generate, one_layer, run_python
 
@@ -132,9 +133,20 @@ def test_the_original_model_stays_uncompiled_even_while_the_wrapper_generates():
 
 
 def test_a_hook_that_torch_no_longer_has_gives_a_warning(monkeypatch):
-    from gaudi_compile.compat import frames
-
     monkeypatch.setattr(hooks, "HOOKS", {frames.install: hooks.HOOKS[frames.install]})
     monkeypatch.delattr("torch._dynamo.convert_frame.exceeds_recompile_limit")
     with pytest.warns(gaudi_compile.GaudiCompileWarning, match="lacks a hook.*limit of 8"):
         hooks.install()
+
+
+def test_a_setting_of_dynamos_that_has_moved_gives_a_warning(monkeypatch):
+    monkeypatch.setattr(frames, "_MISSES_NEW_DATA", True)
+    monkeypatch.setattr(frames, "_SKIPS_TENSOR_GUARDS", "a_name_that_torch_lacks")
+    with pytest.warns(gaudi_compile.GaudiCompileWarning, match="lacks a hook.*weight.data"):
+        assert gaudi_compile.compile(lambda x: x * 2)(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_class_of_inductors_that_has_moved_gives_a_warning(monkeypatch):
+    monkeypatch.delattr("torch._inductor.codegen.cpp.CppKernel")  # so Inductor itself cannot run
+    with pytest.warns(gaudi_compile.GaudiCompileWarning, match="lacks a hook.*may not round"):
+        backends._keeping_casts()
